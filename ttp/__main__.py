@@ -1,0 +1,3 @@
+from ttp.cli.main import main
+
+main(prog_name="ttp")

@@ -1,0 +1,1 @@
+"""The node launcher: starts ranks and spares, keeps their logs, and tells the controller when one ends."""

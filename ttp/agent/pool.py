@@ -1,0 +1,175 @@
+"""This node's processes: the template, the spares and the ranks."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ttp.agent import linux
+from ttp.agent.output import Pump
+from ttp.agent.spec import NodeSpec
+from ttp.errors import TtpError
+
+
+@dataclass(eq=False)
+class Worker:
+    pid: int
+    socket: socket.socket
+    pipes: list[int]
+    rank: int | None = None
+    incarnation: int = 0
+    exit_code: int | None = None
+    pumps: list[Pump] = field(default_factory=list)
+
+    def tell(self, environment: dict[str, str], *, start: bool) -> None:
+        with contextlib.suppress(ConnectionError):  # Its exit is reported in the usual way.
+            self.socket.send(json.dumps({"environment": environment, "start": start}).encode())
+
+
+class Pool:
+    def __init__(self, spec: NodeSpec) -> None:
+        self.on_exit: Callable[[Worker], None] = lambda worker: None  # for those that had a rank
+        self.ranks: dict[int, Worker] = {}  # the latest of each, live or not
+        self._spec = spec
+        self._live: dict[int, Worker] = {}
+        self._spares: list[Worker] = []
+        self._unclaimed_exits: dict[int, int] = {}
+        self._forking = asyncio.Lock()
+        self._changed = asyncio.Event()
+        linux.adopt_orphans()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        self._start_template()
+
+    async def start(self, rank: int, incarnation: int, environment: dict[str, str]) -> None:
+        if (old := self.ranks.get(rank)) and old.exit_code is None:
+            linux.signal_group(old.pid)
+        worker = self._spares.pop(0) if self._spares else await self._fork()
+        worker.rank, worker.incarnation = rank, incarnation
+        self.ranks[rank] = worker
+        spec = self._spec
+        spec.error_file(rank).unlink(missing_ok=True)
+        worker.tell(environment | spec.rank_environment(rank, incarnation), start=True)
+        worker.socket.close()
+        for stream, pipe in enumerate(worker.pipes, start=1):
+            worker.pumps.append(Pump(pipe, spec.log_file(rank), stream, spec.console.prefix(spec.role, rank, stream)))
+            worker.pumps[-1].start()
+        if worker.exit_code is not None:
+            self.on_exit(worker)
+
+    async def keep_spares(self, environment: dict[str, str], quiet: asyncio.Event) -> None:
+        """Forks only while `quiet` is set, as it would take processor time from a recovery."""
+        while True:
+            await quiet.wait()
+            if len(self._spares) < self._spec.spares:
+                spare = await self._fork()
+                if spare.exit_code is None:
+                    spare.tell(environment, start=False)
+                    self._spares.append(spare)
+                else:
+                    self._discard(spare)
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def signal_ranks(self, number: int) -> None:
+        for worker in self._live.values():
+            if worker.rank is not None:
+                linux.signal_group(worker.pid, number)
+
+    async def ranks_ended(self) -> None:
+        while any(worker.rank is not None for worker in self._live.values()):
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def close(self) -> None:
+        """Returns when nothing that was started here is left."""
+        self._template.kill()
+        self._socket.close()
+        for pid in self._live:
+            linux.signal_group(pid)
+        while children := linux.children():
+            for pid in children:  # Those that left their process group have been adopted by now.
+                os.kill(pid, signal.SIGKILL)
+            self._changed.clear()
+            await self._changed.wait()
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGCHLD)
+        for worker in self.ranks.values():
+            for pump in worker.pumps:
+                await asyncio.to_thread(pump.join)
+
+    def _start_template(self) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        program = json.dumps(dataclasses.asdict(self._spec.program))
+        python = os.environ.get("PYTHON_EXEC", sys.executable)
+        with theirs:
+            self._template = subprocess.Popen(
+                [python, "-u", "-P", "-m", "ttp.agent.template", str(theirs.fileno()), "-1", program],
+                env=self._spec.shared_environment(),
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    async def _fork(self) -> Worker:
+        async with self._forking:
+            worker = await self._request_fork()
+            if worker is None:
+                self._socket.close()
+                self._start_template()
+                worker = await self._request_fork()
+            if worker is None:
+                raise TtpError("the process that does the program's imports keeps dying. Try the imports by hand.")
+            self._live[worker.pid] = worker
+            if worker.pid in self._unclaimed_exits:
+                self._bury(worker, self._unclaimed_exits[worker.pid])
+            self._unclaimed_exits.clear()
+            return worker
+
+    async def _request_fork(self) -> Worker | None:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        readers, writers = zip(os.pipe(), os.pipe(), strict=True)
+        with theirs, contextlib.suppress(ConnectionError):
+            socket.send_fds(self._socket, [b"fork"], [theirs.fileno(), *writers])
+        for writer in writers:
+            os.close(writer)
+        ours.setblocking(False)
+        if pid := await asyncio.get_running_loop().sock_recv(ours, 64):
+            return Worker(int(pid), ours, list(readers))
+        self._discard(Worker(0, ours, list(readers)))
+        return None
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if pid in self._live:
+                    self._bury(self._live[pid], code)
+                elif pid == self._template.pid:
+                    self._template.returncode = code
+                elif self._forking.locked():
+                    self._unclaimed_exits[pid] = code
+        self._changed.set()
+
+    def _bury(self, worker: Worker, code: int) -> None:
+        del self._live[worker.pid]
+        worker.exit_code = code
+        linux.signal_group(worker.pid)  # its data loaders, which hold its sockets open
+        with contextlib.suppress(OSError):
+            self._socket.send(str(worker.pid).encode())
+        if worker in self._spares:
+            self._spares.remove(worker)
+            self._discard(worker)
+        elif worker.rank is not None:
+            self.on_exit(worker)
+
+    @staticmethod
+    def _discard(worker: Worker) -> None:
+        worker.socket.close()
+        for pipe in worker.pipes:
+            os.close(pipe)

@@ -1,0 +1,79 @@
+"""What to run on this node, and the environment that torchrun would give it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Literal["script", "module", "executable"]
+    target: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Console:
+    """Which output reaches the console. Streams are masks by local rank: 1 is stdout and 2 is stderr."""
+
+    redirects: dict[int, int] = field(default_factory=dict)
+    tee: dict[int, int] = field(default_factory=dict)
+    only_ranks: frozenset[int] | None = None
+
+    def prefix(self, role: str, rank: int, stream: int) -> str | None:
+        """None if the stream goes to the log alone."""
+        if self.only_ranks is not None and rank not in self.only_ranks:
+            return None
+        if self.tee.get(rank, 0) & stream:
+            return f"[{role}{rank}]:"
+        return None if self.redirects.get(rank, 0) & stream else ""
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    program: Program
+    world_size: int
+    run_dir: Path
+    log_dir: Path
+    spares: int = 1
+    console: Console = field(default_factory=Console)
+    role: str = "default"
+    run_id: str = "none"
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29500
+    max_restarts: int = 0
+    restart_count: int = 0
+    shutdown_timeout_s: float = 30
+
+    def log_file(self, rank: int) -> Path:
+        return self.log_dir / f"rank-{rank}.log"
+
+    def error_file(self, rank: int) -> Path:
+        return self.log_dir / f"rank-{rank}.error.json"
+
+    def shared_environment(self) -> dict[str, str]:
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1} | ({"OMP_NUM_THREADS": 1} if self.world_size > 1 else {})
+        fixed = {
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_WORLD_SIZE": self.world_size,
+            "ROLE_WORLD_SIZE": self.world_size,
+            "GROUP_RANK": 0,
+            "GROUP_WORLD_SIZE": 1,
+            "ROLE_NAME": self.role,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_RESTART_COUNT": self.restart_count,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TTP_RUN_DIR": self.run_dir,
+        }
+        return {name: str(value) for name, value in (defaults | dict(os.environ) | fixed).items()}
+
+    def rank_environment(self, rank: int, incarnation: int) -> dict[str, str]:
+        values = (rank, rank, rank, incarnation, self.error_file(rank))
+        return dict(zip(RANK_VARIABLES, map(str, values), strict=True))
+
+
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK", "TTP_INCARNATION", "TORCHELASTIC_ERROR_FILE")

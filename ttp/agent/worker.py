@@ -1,0 +1,66 @@
+"""A forked worker: waits as a spare until it is given a rank, then runs the program as Python would."""
+
+import contextlib
+import json
+import os
+import runpy
+import socket
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from ttp.agent import linux
+from ttp.agent.preload import import_root
+from ttp.agent.spec import Program
+
+
+def run(launcher: socket.socket, program: Program, launcher_pid: int) -> None:
+    _reseed()
+    with launcher:
+        while True:
+            data = launcher.recv(1 << 16)
+            if not data:
+                os._exit(0)
+            request = json.loads(data)
+            os.environ.update(request["environment"])
+            if request["start"]:
+                break
+            _warm_up()
+    linux.die_with_parent()
+    if os.getppid() != launcher_pid:
+        os._exit(1)
+    sys.argv = [program.target, *program.arguments]
+    if program.kind == "executable":
+        os.execvp(program.target, sys.argv)
+    sys.path.insert(0, import_root(program))
+    sys.excepthook = _record_error
+    if program.kind == "module":
+        runpy.run_module(program.target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(program.target, run_name="__main__")
+
+
+def _reseed() -> None:
+    """Separately started processes would each have seeds of their own."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _warm_up() -> None:
+    """Spends a spare's idle time on what would otherwise delay a recovery."""
+    for name in ("ttp.processor.environment", "ttp.torch"):
+        if module := sys.modules.get(name):
+            with contextlib.suppress(Exception):  # It only saves time, and a real problem will be met again.
+                module._warm_up()
+
+
+def _record_error(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    """Leaves the traceback for the launcher, which shows one and not one for each rank."""
+    launching = {__file__, "<frozen runpy>", str(Path(__file__).with_name("template.py"))}
+    while frames and frames.tb_frame.f_code.co_filename in launching:
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(kind, error.with_traceback(frames), frames))
+    Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps({"message": text}))

@@ -1,0 +1,1 @@
+"""Commands and terminal output. Heavy imports wait until a command runs, so that help is quick."""

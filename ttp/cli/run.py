@@ -1,0 +1,124 @@
+"""The `ttp run` command."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import click
+
+from ttp.agent.spec import Console, NodeSpec, Program
+from ttp.cli.terminal import reporting_errors
+from ttp.cli.torchrun_flags import flag, other_flags, process_count, rank_set, signal_list, stream_masks
+from ttp.core.strategies import STRATEGY_NAMES
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
+@flag("nproc-per-node", default="1", callback=process_count, help="Ranks: a number, auto, cpu or gpu.")
+@click.option(
+    "--run-dir",
+    type=Path,
+    envvar="TTP_RUN_DIR",
+    metavar="DIR",
+    help="Checkpoints, logs, incidents and credentials. Running again with the same one resumes.",
+    show_default="a new one under ttp-runs/",
+)
+@click.option("--spares", type=click.IntRange(0, 64), default=1, help="Processes kept ready to take a rank.")
+@click.option("--strategies", metavar="LIST", help="Strategies to allow.", show_default=",".join(STRATEGY_NAMES))
+@click.option("--config", type=Path, envvar="TTP_CONFIG", metavar="FILE", help="TOML file of controller settings.")
+@click.option("--controller", metavar="HOST:PORT", help="Use this running ttp-controller; give its --run-dir too.")
+@flag("module", "-m", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@flag("no-python", is_flag=True, help="Run SCRIPT as an executable.")
+@flag("max-restarts", type=click.IntRange(0), default=0, help="Times to start again after the job has stopped.")
+@flag("log-dir", type=Path, metavar="DIR", help="Where the ranks' logs go.", show_default="RUN_DIR/logs")
+@flag("redirects", "-r", default="0", help="Streams to keep off the console: 1 stdout, 2 stderr, 3 both.")
+@flag("tee", "-t", default="0", help="Streams to show with the rank in front.")
+@flag("local-ranks-filter", callback=rank_set, metavar="LIST", help="Show only these ranks' output.")
+@flag("role", default="default", help="Sets ROLE_NAME.")
+@flag("rdzv-id", default="none", help="Sets TORCHELASTIC_RUN_ID.")
+@flag("master-addr", default="127.0.0.1", help="Sets MASTER_ADDR.")
+@flag("master-port", type=click.IntRange(0, 65535), help="Sets MASTER_PORT.", show_default="a free port")
+@flag("signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", callback=signal_list, help="These save and stop.")
+@flag("shutdown-timeout", type=click.FloatRange(0), default=30, help="Seconds to save after such a signal.")
+@other_flags
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    *,
+    nproc_per_node: int,
+    run_dir: Path | None,
+    spares: int,
+    strategies: str | None,
+    config: Path | None,
+    controller: str | None,
+    module: bool,
+    no_python: bool,
+    max_restarts: int,
+    log_dir: Path | None,
+    redirects: str,
+    tee: str,
+    local_ranks_filter: frozenset[int] | None,
+    role: str,
+    rdzv_id: str,
+    master_addr: str,
+    master_port: int | None,
+    signals_to_handle: list[signal.Signals],
+    shutdown_timeout: float,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run a training script on this node, in place of torchrun.
+
+    torchrun's rendezvous flags are accepted, and have no effect on one node.
+    """
+    program = _program(script, arguments, module=module, no_python=no_python)
+    if controller and not run_dir:
+        raise click.UsageError("--controller needs that controller's credentials. Give its --run-dir too.")
+    if controller and (strategies or config or max_restarts):
+        raise click.UsageError("--strategies, --config and --max-restarts need ttp run's own controller. Drop them.")
+    run_dir = (run_dir or Path("ttp-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")).absolute()
+    masks = stream_masks(redirects, nproc_per_node, "--redirects"), stream_masks(tee, nproc_per_node, "--tee")
+    spec = NodeSpec(
+        program,
+        nproc_per_node,
+        run_dir,
+        log_dir=(log_dir or run_dir / "logs").absolute(),
+        spares=spares,
+        console=Console(*masks, local_ranks_filter),
+        role=role,
+        run_id=rdzv_id,
+        master_addr=master_addr,
+        master_port=_free_port(master_port or 0),
+        max_restarts=max_restarts,
+        shutdown_timeout_s=shutdown_timeout,
+    )
+    from ttp.cli.launch import launch
+
+    with reporting_errors():
+        raise SystemExit(launch(spec, signals_to_handle, controller, config, strategies))
+
+
+def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python: bool) -> Program:
+    if module and no_python:
+        raise click.UsageError("--module runs Python and --no-python does not. Give only one of them.")
+    if module:
+        return Program("module", script, arguments)
+    if no_python:
+        if not shutil.which(script):
+            raise click.UsageError(f"{script} is not an executable file or on PATH. Check its name and permissions.")
+        return Program("executable", script, arguments)
+    if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
+        raise click.UsageError(f"there is no script {script}. Check the path, or use -m to run a module.")
+    return Program("script", script, arguments)
+
+
+def _free_port(port: int) -> int:
+    try:
+        with socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise click.UsageError(
+            f"cannot use port {port}: {os.strerror(error.errno or 0)}. Leave --master-port out to take a free one."
+        ) from None

@@ -1,0 +1,102 @@
+"""The controller's one configuration. Flags override the environment, which overrides the file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import Field, field_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from ttp.core.roster import MAX_WORLD_SIZE
+from ttp.core.strategies import STRATEGY_NAMES, Policy
+from ttp.errors import UsageError
+from ttp.wire.channel import split_address
+
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TTP_", env_ignore_empty=True, frozen=True)
+
+    run_dir: Path = Field(description="Directory for checkpoints, incidents and credentials.")
+    world_size: int = Field(ge=1, le=MAX_WORLD_SIZE, description="Number of ranks.")
+    listen: str = Field("127.0.0.1:0", description="HOST:PORT for ranks and launchers; port 0 takes a free one.")
+    metrics_listen: str = Field("127.0.0.1:0", description="HOST:PORT for /metrics.")
+    strategies: Annotated[tuple[str, ...], NoDecode] = Field(
+        STRATEGY_NAMES, description="Comma-separated strategies to allow."
+    )
+    phase_timeout: Seconds = Field(Policy.phase_timeout_s, description="Seconds for each phase of a recovery.")
+    replacement_timeout: Seconds = Field(
+        Policy.replacement_timeout_s, description="Seconds for a replacement to finish its set-up."
+    )
+    heartbeat_interval: Seconds = Field(Policy.heartbeat_s, description="Seconds between a rank's heartbeats.")
+
+    @field_validator("strategies", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+    @field_validator("strategies")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not names or not set(names) <= set(STRATEGY_NAMES):
+            raise ValueError(f"choose one or more of {', '.join(STRATEGY_NAMES)}")
+        return names
+
+    @field_validator("listen", "metrics_listen")
+    @classmethod
+    def _address(cls, address: str) -> str:
+        try:
+            split_address(address)
+        except UsageError:
+            raise ValueError("write it as HOST:PORT, such as 127.0.0.1:29400") from None
+        return address
+
+    def policy(self) -> Policy:
+        return Policy(self.strategies, self.phase_timeout, self.replacement_timeout, self.heartbeat_interval)
+
+
+def load_settings(file: Path | None = None, **flags: object) -> Settings:
+    """Flags that are None were not given."""
+    from_file = _read(file) if file else {}
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Layered(**given)
+    except pydantic.ValidationError as error:
+        raise UsageError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}. Check the path given to --config.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'{file} is not valid TOML: {error}. Write each setting as name = "value".') from None
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
+def _explain(problem: Any) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f"{name} is not a setting. Use one of {', '.join(Settings.model_fields)}."
+    places = f"--{name.replace('_', '-')}, TTP_{name.upper()} or {name} in the configuration file"
+    if problem["type"] == "missing":
+        return f"{name} is not set. Set {places}."
+    return f"{name}={problem['input']!r} is not valid: {problem['msg'].removeprefix('Value error, ')}. Correct {places}."

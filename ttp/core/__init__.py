@@ -1,0 +1,1 @@
+"""Every decision, as pure code: events in, commands out."""

@@ -1,0 +1,37 @@
+"""The state machine's inputs (facts) and outputs (requests), beyond the messages that pass through unchanged."""
+
+from dataclasses import dataclass
+
+from ttp.core.incident import IncidentReport
+from ttp.core.messages import Hello, Lost, Order, Outcome, RankMessage, Refusal, Replace, StopRequest, Welcome
+
+
+@dataclass(frozen=True)
+class FromRank:
+    rank: int
+    incarnation: int
+    generation: int
+    message: RankMessage
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. Due when the job's `deadline` is reached, and harmless at any other time."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """For the sender of the `Hello` being handled."""
+
+    message: Welcome | Refusal
+
+
+@dataclass(frozen=True)
+class Send:
+    ranks: tuple[int, ...]
+    generation: int
+    order: Order
+
+
+Event = Hello | FromRank | Lost | StopRequest | Tick
+Command = Answer | Send | Replace | IncidentReport | Outcome

@@ -1,0 +1,128 @@
+"""Picks the step to recover to, the donors and the savers."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from ttp.core.messages import Holdings, PrivateTransfer, Savers, Transfer
+from ttp.core.replicas import Layout, Shards
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the stopped job still has."""
+
+    layout: Layout
+    hosts: Mapping[int, str]  # of every rank, lost ones included
+    holdings: Mapping[int, Holdings]
+    private_owners: Collection[int] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: int
+    transfers: tuple[Transfer, ...] = ()
+    savers: tuple[Savers, ...] = ()
+    private: tuple[PrivateTransfer, ...] = ()
+    finishers: tuple[int, ...] = ()  # wait at the gate, and must finish their step before the plan holds
+    inexact: str = ""
+
+
+@dataclass(frozen=True)
+class NoPlan:
+    reason: str
+
+
+def plan_repair(survey: Survey) -> Plan | NoPlan:
+    """Brings every rank to one step."""
+
+    def at(step: int, holders: set[int]) -> Plan | None:
+        transfers = _choose_donors(survey, holders)
+        return None if transfers is None else Plan(step, transfers=transfers)
+
+    plan = _best(survey, at)
+    if isinstance(plan, NoPlan):
+        return plan
+    return replace(plan, private=tuple(move for move in plan.private if move.source != move.owner))
+
+
+def plan_save(survey: Survey) -> Plan | NoPlan:
+    """Writes one complete copy of the state."""
+
+    def at(step: int, holders: set[int]) -> Plan | None:
+        savers = [_choose_savers(shards, holders) for shards in survey.layout]
+        return Plan(step, savers=tuple(savers)) if all(group.ranks for group in savers) else None
+
+    plan = _best(survey, at)
+    salvaged = {
+        rank: replace(held, steps=(held.salvage,), inexact="an error cut the last step short after its update")
+        for rank, held in survey.holdings.items()
+        if held.salvage is not None
+    }
+    if isinstance(plan, NoPlan) and salvaged:
+        return _best(replace(survey, holdings={**survey.holdings, **salvaged}), at)
+    return plan
+
+
+def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | NoPlan:
+    """The newest step that can be had exactly, or else the newest that can be had at all."""
+    plans = []
+    for step in sorted({step for held in survey.holdings.values() for step in held.steps}, reverse=True):
+        holders = {rank for rank, held in survey.holdings.items() if step in held.steps}
+        # Somebody holds the step, so somebody passed its gate and those who wait there may follow.
+        finishers = {rank for rank, held in survey.holdings.items() if held.after_gate == step}
+        if plan := at(step, holders | finishers):
+            private, inexact = _choose_private(survey, step)
+            for rank in sorted(holders):
+                if step == max(survey.holdings[rank].steps):
+                    inexact = inexact or survey.holdings[rank].inexact
+            plans.append(replace(plan, private=private, finishers=tuple(sorted(finishers)), inexact=inexact))
+    if not plans:
+        return NoPlan("some of the state has no intact holder")
+    return next((plan for plan in plans if not plan.inexact), plans[0])
+
+
+def _choose_donors(survey: Survey, holders: set[int]) -> tuple[Transfer, ...] | None:
+    transfers = []
+    load: Counter[int] = Counter()
+    for shards in survey.layout:
+        if not holders.issuperset(shards.leftover):
+            return None  # Nobody else splits the state their way.
+        for replicas in shards.holders:
+            anywhere = deque(sorted((rank for rank in replicas if rank in holders), key=lambda rank: load[rank]))
+            if not anywhere:
+                return None
+            nearby: defaultdict[str, deque[int]] = defaultdict(deque)
+            for rank in anywhere:
+                nearby[survey.hosts[rank]].append(rank)
+            for receiver in (rank for rank in replicas if rank not in holders):
+                candidates = nearby[survey.hosts[receiver]] or anywhere
+                donor = candidates[0]
+                candidates.rotate(-1)
+                load[donor] += 1
+                transfers.append(Transfer(shards.kind, donor, receiver))
+    return tuple(transfers)
+
+
+def _choose_savers(shards: Shards, holders: set[int]) -> Savers:
+    """Has no ranks if the group has no complete copy."""
+    intact = [[rank for rank in replicas if rank in holders] for replicas in shards.holders]
+    if all(intact):
+        return Savers(shards.kind, tuple(ranks[0] for ranks in intact))
+    return Savers(shards.kind, shards.leftover if holders.issuperset(shards.leftover) else ())
+
+
+def _choose_private(survey: Survey, step: int) -> tuple[tuple[PrivateTransfer, ...], str]:
+    best: dict[int, tuple[bool, bool, int]] = {}
+    for rank, held in survey.holdings.items():
+        for copy in held.private:
+            if copy.step == step:
+                offer = (copy.exact, rank == copy.owner, rank)
+                best[copy.owner] = max(offer, best.get(copy.owner, offer))
+    inexact = ""
+    for owner in sorted(survey.private_owners, reverse=True):
+        if owner not in best:
+            inexact = f"every copy of rank {owner}'s private state was lost"
+        elif not best[owner][0]:
+            inexact = f"what rank {owner} did to its private state after the last update was lost"
+    return tuple(PrivateTransfer(owner, offer[2]) for owner, offer in sorted(best.items())), inexact

@@ -1,0 +1,85 @@
+"""Who holds the same data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ttp.core.messages import ReplicaGroup
+from ttp.errors import UsageError
+
+MAX_KINDS = 1000
+
+
+@dataclass(frozen=True)
+class Shards:
+    """One replica group, resolved."""
+
+    kind: int
+    holders: tuple[tuple[int, ...], ...]  # for each shard, the ranks with identical copies
+    leftover: tuple[int, ...]  # ranks that together hold one more copy, split differently
+
+
+Layout = tuple[Shards, ...]
+
+
+def resolve(kind: int, group: ReplicaGroup) -> Shards:
+    ranks = tuple(sorted(group.ranks))
+    shards = group.shift or len(ranks) // group.count
+    used = shards * group.count
+    return Shards(kind, tuple(ranks[shard:used:shards] for shard in range(shards)), ranks[used:])
+
+
+def check_groups(rank: int, world_size: int, groups: Sequence[ReplicaGroup]) -> None:
+    """Checks what one rank can tell by itself."""
+    if not 1 <= len(groups) <= MAX_KINDS:
+        raise UsageError(f"rank {rank} declared {len(groups)} replica groups. Declare between 1 and {MAX_KINDS}.")
+    for group in groups:
+        if problem := _problem(rank, world_size, group):
+            raise UsageError(f"rank {rank} declared the replica group {_show(group)}, {problem}.")
+
+
+def _problem(rank: int, world_size: int, group: ReplicaGroup) -> str:
+    size = len(group.ranks)
+    if rank not in group.ranks:
+        return "which it is not in. Each rank declares only its own groups"
+    if len(set(group.ranks)) != size or min(group.ranks) < 0 or max(group.ranks) >= world_size:
+        return f"which repeats a rank or has one out of range. Use distinct ranks from 0 to {world_size - 1}"
+    if not 1 <= group.count <= size:
+        return f"whose count is out of range. Use a count from 1 to {size}"
+    if not group.shift and size % group.count:
+        return f"whose count does not divide its {size} ranks. Change the count, or give a shift"
+    if group.shift and not 0 < group.shift * group.count <= size:
+        return f"whose shift times count does not fit its {size} ranks. Lower one of them"
+    return ""
+
+
+def build_layout(declared: Mapping[int, Sequence[ReplicaGroup]]) -> Layout:
+    """Merges all ranks' declarations, which must agree."""
+    remedy = "All ranks of a group must declare it alike, and in the same order."
+    first = min(declared)
+    for rank, groups in declared.items():
+        if len(groups) != len(declared[first]):
+            raise UsageError(
+                f"ranks disagree on replica groups: rank {first} declared {len(declared[first])} "
+                f"and rank {rank} declared {len(groups)}. {remedy}"
+            )
+    layout = []
+    for kind in range(len(declared[first])):
+        seen: set[ReplicaGroup] = set()
+        for rank, groups in sorted(declared.items()):
+            group = groups[kind]
+            if group in seen:
+                continue
+            seen.add(group)
+            for peer in group.ranks:
+                if declared[peer][kind] != group:
+                    raise UsageError(
+                        f"ranks disagree on replica groups: rank {rank} declared {_show(group)} "
+                        f"and rank {peer} declared {_show(declared[peer][kind])}. {remedy}"
+                    )
+            layout.append(resolve(kind, group))
+    return tuple(layout)
+
+
+def _show(group: ReplicaGroup) -> str:
+    ranks = ", ".join(map(str, group.ranks[:8])) + (", ..." if len(group.ranks) > 8 else "")
+    return f"(ranks [{ranks}], count {group.count}" + (f", shift {group.shift})" if group.shift else ")")

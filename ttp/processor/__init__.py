@@ -1,0 +1,29 @@
+"""The library in each rank. It knows nothing of any framework: handlers move the state."""
+
+from ttp.core.messages import Holdings, PrivateCopy, ReplicaGroup
+from ttp.processor.contexts import (
+    CleanContext,
+    Context,
+    ExitContext,
+    RebuildContext,
+    RenameContext,
+    RepairContext,
+    SaveContext,
+)
+from ttp.processor.processor import Processor
+from ttp.processor.store import Store
+
+__all__ = [
+    "CleanContext",
+    "Context",
+    "ExitContext",
+    "Holdings",
+    "PrivateCopy",
+    "Processor",
+    "RebuildContext",
+    "RenameContext",
+    "RepairContext",
+    "ReplicaGroup",
+    "SaveContext",
+    "Store",
+]

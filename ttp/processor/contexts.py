@@ -1,0 +1,71 @@
+"""What each handler is given."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+from ttp.core.messages import Holdings, PrivateTransfer, Savers, Transfer
+from ttp.processor.store import Store
+
+
+@dataclass(frozen=True)
+class Context:
+    step: int  # the step being recovered or saved; in stop, pause and clean, the rank's own
+    generation: int
+    deadline: float  # on time.monotonic(); past it, the controller moves on without this handler
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until the deadline."""
+        return max(0.0, self.deadline - time.monotonic())
+
+
+@dataclass(frozen=True)
+class CleanContext(Context):
+    holdings: Holdings  # as far as the processor can tell from the update marks and fault reports
+
+
+@dataclass(frozen=True)
+class RebuildContext(Context):
+    store: Store
+
+
+@dataclass(frozen=True)
+class RepairContext(Context):
+    """This rank's part of the plan. Ranks that take their transfers in the order given cannot deadlock."""
+
+    transfers: tuple[Transfer, ...]
+    private: tuple[PrivateTransfer, ...]
+
+
+@dataclass(frozen=True)
+class SaveContext(Context):
+    directory: Path  # exists, and is shared by all savers
+    savers: tuple[Savers, ...]
+    private: tuple[int, ...]  # the ranks whose private state this one writes
+
+
+@dataclass(frozen=True)
+class RenameContext(Context):
+    source: Path
+    destination: Path
+
+
+@dataclass(frozen=True)
+class ExitContext(Context):
+    failure: str  # empty if the job finished
+
+
+class Handlers(TypedDict, total=False):
+    stop: Callable[[Context], object]
+    pause: Callable[[Context], object]
+    clean: Callable[[CleanContext], Holdings | None]
+    rebuild: Callable[[RebuildContext], object]
+    repair: Callable[[RepairContext], object]
+    rollback: Callable[[Context], object]
+    resume: Callable[[Context], object]
+    save: Callable[[SaveContext], object]
+    rename: Callable[[RenameContext], object]
+    exit: Callable[[ExitContext], object]

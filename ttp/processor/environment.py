@@ -1,0 +1,35 @@
+"""Where a rank finds its place in the job."""
+
+import os
+from pathlib import Path
+
+from ttp.errors import UsageError
+from ttp.processor.link import Channel, connect
+from ttp.storage.run_dir import RunDir
+
+_REMEDY = "Start the script with `ttp run`, or set RANK, WORLD_SIZE and TTP_RUN_DIR to join a ttp-controller."
+
+
+def number(name: str, given: int | None = None) -> int:
+    if given is not None:
+        return given
+    text = os.environ.get(name)
+    if text is None:
+        raise UsageError(f"{name} is not set. {_REMEDY}")
+    if not text.removeprefix("-").isdecimal() or len(text) > 18:
+        raise UsageError(f"{name}={text!r} is not a whole number in range. {_REMEDY}")
+    return int(text)
+
+
+def channel(run_dir: str | os.PathLike[str] | None = None, controller: str | None = None) -> Channel:
+    path = run_dir or os.environ.get("TTP_RUN_DIR")
+    if not path:
+        raise UsageError(f"TTP_RUN_DIR is not set. {_REMEDY}")
+    directory = RunDir(Path(path))
+    address = controller or os.environ.get("TTP_CONTROLLER") or directory.controller_address()
+    return connect(address, directory.credentials)
+
+
+def _warm_up() -> None:
+    """Called in a spare."""
+    channel()

@@ -1,0 +1,1 @@
+"""The control plane's transport: generated code, the codec, channels and certificates."""

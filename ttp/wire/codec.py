@@ -1,0 +1,66 @@
+"""Converts between the core's dataclasses and the protobuf messages of the same names."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ttp.core import messages
+from ttp.wire import control_pb2
+
+_BODIES = {field.message_type.name: field.name for field in control_pb2.Envelope.DESCRIPTOR.oneofs[0].fields}
+_CLASSES = {field: getattr(messages, name) for name, field in _BODIES.items()}
+
+
+@dataclass(frozen=True)
+class Envelope:
+    body: object
+    term: int = 0
+    generation: int = 0
+    incarnation: int = 0
+
+
+def encode(envelope: Envelope) -> bytes:
+    body = {_BODIES[type(envelope.body).__name__]: _plain(envelope.body)}
+    stamps = {"term": envelope.term, "generation": envelope.generation, "incarnation": envelope.incarnation}
+    data: bytes = control_pb2.Envelope(**stamps, **body).SerializeToString()
+    return data
+
+
+def decode(data: bytes) -> Envelope:
+    """An envelope of a kind that this version does not know has no body."""
+    message = control_pb2.Envelope.FromString(data)
+    field = message.WhichOneof("body")
+    body = _reader(_CLASSES[field])(getattr(message, field)) if field else None
+    return Envelope(body, message.term, message.generation, message.incarnation)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        # File names in a traceback may hold surrogates, which protobuf refuses.
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, tuple) and value and not isinstance(value[0], int):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(item) for name, item in vars(value).items()}
+    return value
+
+
+@functools.cache
+def _reader(annotation: Any) -> Callable[[Any], Any]:
+    if typing.get_origin(annotation) is tuple:
+        item = _reader(typing.get_args(annotation)[0])
+        return lambda values: tuple(map(item, values))
+    if not dataclasses.is_dataclass(annotation):
+        return typing.cast(Callable[[Any], Any], annotation)
+    fields = []
+    for name, hint in typing.get_type_hints(annotation).items():
+        optional = isinstance(hint, types.UnionType)
+        fields.append((name, optional, _reader(typing.get_args(hint)[0] if optional else hint)))
+    build = typing.cast(Callable[..., Any], annotation)
+    return lambda message: build(
+        *(None if optional and not message.HasField(n) else read(getattr(message, n)) for n, optional, read in fields)
+    )

@@ -1,0 +1,300 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Envelope(_message.Message):
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "replace", "notice", "outcome")
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_HELLO_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    STOP_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    term: int
+    generation: int
+    incarnation: int
+    hello: Hello
+    ready: Ready
+    fault: Fault
+    reply: Reply
+    committed: Committed
+    heartbeat: Heartbeat
+    goodbye: Goodbye
+    entry: Entry
+    lookup: Lookup
+    welcome: Welcome
+    refusal: Refusal
+    order: Order
+    entries: Entries
+    launcher_hello: LauncherHello
+    lost: Lost
+    stop_request: StopRequest
+    replace: Replace
+    notice: Notice
+    outcome: Outcome
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class ReplicaGroup(_message.Message):
+    __slots__ = ("ranks", "count", "shift")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    count: int
+    shift: int
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., shift: _Optional[int] = ...) -> None: ...
+
+class PrivateCopy(_message.Message):
+    __slots__ = ("owner", "step", "exact")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    step: int
+    exact: bool
+    def __init__(self, owner: _Optional[int] = ..., step: _Optional[int] = ..., exact: bool = ...) -> None: ...
+
+class Holdings(_message.Message):
+    __slots__ = ("steps", "after_gate", "salvage", "reached", "private", "inexact", "leaving")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_GATE_FIELD_NUMBER: _ClassVar[int]
+    SALVAGE_FIELD_NUMBER: _ClassVar[int]
+    REACHED_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    after_gate: int
+    salvage: int
+    reached: int
+    private: _containers.RepeatedCompositeFieldContainer[PrivateCopy]
+    inexact: str
+    leaving: str
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., after_gate: _Optional[int] = ..., salvage: _Optional[int] = ..., reached: _Optional[int] = ..., private: _Optional[_Iterable[_Union[PrivateCopy, _Mapping]]] = ..., inexact: _Optional[str] = ..., leaving: _Optional[str] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("kind", "source", "destination")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    kind: int
+    source: int
+    destination: int
+    def __init__(self, kind: _Optional[int] = ..., source: _Optional[int] = ..., destination: _Optional[int] = ...) -> None: ...
+
+class PrivateTransfer(_message.Message):
+    __slots__ = ("owner", "source")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    source: int
+    def __init__(self, owner: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
+
+class Savers(_message.Message):
+    __slots__ = ("kind", "ranks")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    kind: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, kind: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("rank", "world_size", "host", "pid", "incarnation", "protocol")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    incarnation: int
+    protocol: int
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("groups", "has_private_state", "setup_record")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    HAS_PRIVATE_STATE_FIELD_NUMBER: _ClassVar[int]
+    SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[ReplicaGroup]
+    has_private_state: bool
+    setup_record: bytes
+    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("step", "summary", "traceback", "location")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    summary: str
+    traceback: str
+    location: str
+    def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("order", "error", "holdings")
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    order: int
+    error: Fault
+    holdings: Holdings
+    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ...) -> None: ...
+
+class Committed(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("incarnation", "heartbeat_s", "replacement", "step", "checkpoint", "setup_record")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_S_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    heartbeat_s: float
+    replacement: bool
+    step: int
+    checkpoint: str
+    setup_record: bytes
+    def __init__(self, incarnation: _Optional[int] = ..., heartbeat_s: _Optional[float] = ..., replacement: bool = ..., step: _Optional[int] = ..., checkpoint: _Optional[str] = ..., setup_record: _Optional[bytes] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    SAVERS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    actions: _containers.RepeatedScalarFieldContainer[str]
+    timeout_s: float
+    step: int
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    private: _containers.RepeatedCompositeFieldContainer[PrivateTransfer]
+    savers: _containers.RepeatedCompositeFieldContainer[Savers]
+    checkpoints: str
+    inexact: str
+    failure: str
+    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    value: bytes
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class Lookup(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Entries(_message.Message):
+    __slots__ = ("entries",)
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
+
+class LauncherHello(_message.Message):
+    __slots__ = ("world_size", "ranks")
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    world_size: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Lost(_message.Message):
+    __slots__ = ("rank", "incarnation", "cause", "clean")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    incarnation: int
+    cause: str
+    clean: bool
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., clean: bool = ...) -> None: ...
+
+class StopRequest(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Replace(_message.Message):
+    __slots__ = ("rank", "incarnation")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    incarnation: int
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("failure", "traceback", "saved_step")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
+    failure: str
+    traceback: str
+    saved_step: int
+    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ...) -> None: ...
