@@ -1,0 +1,95 @@
+"""Checkpoints in torch.distributed.checkpoint's format, with ttp's own additions beside them.
+
+Plain PyTorch finds each protected object under its name. `ttp-structure` holds what that flat form loses, such as
+types of keys and containers, and `private/` has each rank's private state.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from ttp.errors import UsageError
+from ttp.torch import parts
+from ttp.torch.packing import Packed, allocate, dumps, loads, pack, spec_of, unpack
+from ttp.torch.protected import Protected
+
+_STRUCTURE = "ttp-structure"
+_SINGLE_PROCESS_WARNING = "torch.distributed is disabled"
+
+
+def save(directory: Path, states: Mapping[str, Any], protected: Protected, step: int) -> None:
+    packs = {name: pack(state, small_bytes=-1) for name, state in states.items()}
+    plain: dict[str, Any] = {"ttp": {"step": step}}
+    for name in packs.keys() & protected.named.keys():
+        state, part = unpack(packs[name]), protected.named[name]
+        plain[name] = _keyed_by_name(state, part, protected) if isinstance(part, parts.Optimizer) else state
+    keys = {id(tensor): key for key, tensor in _reachable(plain, "")}
+    structure = {}
+    for name, packed in packs.items():
+        for index, tensor in enumerate(packed.large):
+            if id(tensor) not in keys:
+                plain["ttp"][f"{name}-{index}"] = tensor
+                keys[id(tensor)] = f"ttp.{name}-{index}"
+        structure[name] = (packed.blob, [(keys[id(tensor)], spec_of(tensor)) for tensor in packed.large])
+    (directory / _STRUCTURE).write_bytes(dumps(structure))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
+            dcp.save(plain, checkpoint_id=directory, no_dist=True)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as failure:  # type: ignore[attr-defined]
+        raise _cause(failure) from None
+
+
+def load(directory: Path, protected: Protected) -> None:
+    structure = loads((directory / _STRUCTURE).read_bytes())
+    remedy = "Resume with the script that saved it, or give another --run-dir to start afresh."
+    if structure.keys() != protected.replicated.keys():
+        saved = ", ".join(name for name in structure if not name.startswith("ttp-"))
+        raise UsageError(f"{directory} holds {saved}, which is not what this script protects. {remedy}")
+    tensors = {key: allocate(spec) for _, entries in structure.values() for key, spec in entries}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
+            dcp.load(tensors, checkpoint_id=directory, no_dist=True)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as failure:  # type: ignore[attr-defined]
+        raise UsageError(f"{directory} cannot be read: {_cause(failure)}. Move it away to use an older one.") from None
+    states = {n: unpack(Packed(blob, [tensors[key] for key, _ in entries])) for n, (blob, entries) in structure.items()}
+    try:
+        protected.load_states(states)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise UsageError(f"{directory} does not fit this script. {remedy} ({error})") from None
+
+
+def private_path(directory: Path, rank: int) -> Path:
+    return directory / "private" / f"rank-{rank}"
+
+
+def _cause(failure: Any) -> Exception:
+    """torch wraps errors in one that is not an `Exception`."""
+    error: Exception = next(iter(failure.failures.values()))[0]
+    return error
+
+
+def _keyed_by_name(state: Any, optimizer: parts.Optimizer, protected: Protected) -> Any:
+    """The form that torch.distributed.checkpoint.state_dict.get_state_dict gives."""
+    known = {id(p): name for model in protected.models.values() for name, p in model.named_parameters()}
+    names = [known.get(id(parameter), "") for parameter in optimizer.parameters()]
+    if "" in names or len(set(names)) < len(names) or state.keys() != {"state", "param_groups"}:
+        return state
+    return {
+        "state": {names[key] if isinstance(key, int) else key: value for key, value in state["state"].items()},
+        "param_groups": [{**group, "params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
+    }
+
+
+def _reachable(value: Any, key: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors that can be reached through mappings alone, with their flat keys."""
+    if isinstance(value, torch.Tensor):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _reachable(item, f"{key}.{name}" if key else name)

@@ -1,0 +1,189 @@
+"""Walks a loader through its epochs, and can start again at any position that it, or a lost rank's, has been at."""
+
+import collections
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ttp.errors import UsageError
+from ttp.torch.generators import Generators, States
+from ttp.torch.loader_workers import TaggingCollate
+from ttp.torch.packing import dumps, find_obstacle, loads
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Position:
+    count: int = 0  # batches fetched since the start of the job
+    epoch: int = 0
+    offset: int = 0  # batches fetched in this epoch
+    origin: States = field(default_factory=dict)  # the generators when this epoch's iterator was made
+    first_origin: States = field(default_factory=dict)  # and when persistent workers were started
+    workers: dict[int, States] = field(default_factory=dict)  # after the last batch fetched from each
+    loader_state: bytes = b""
+
+
+class Cursor:
+    """For any iterable: it gets back to a position by fetching the epoch's earlier batches again."""
+
+    def __init__(self, source: Any, generators: Generators) -> None:
+        self.position = Position()
+        self._source = self._loader = source
+        self._generators = generators
+        self._iterator: Iterator[Any] | None = None
+        self._persistent = bool(getattr(source, "persistent_workers", False))
+        self._single_use = isinstance(source, Iterator)
+        self._used = False
+
+    def next_after(self, position: Position) -> Any:
+        # Taken out, so that an error below leaves no half-advanced iterator behind.
+        iterator, self._iterator = self._iterator, None
+        if iterator is None or position.count != self.position.count:
+            if self._single_use and self._used:
+                raise UsageError("data is an iterator, which cannot go back. Pass the loader that it was made from.")
+            self._used = True
+            self._renew()
+            iterator = None
+            if position.count:
+                with self._generators.preserved():
+                    iterator = self._reopen(position)
+        item = _END if iterator is None else next(iterator, _END)
+        if iterator is None or item is _END:
+            origin = self._generators.note()
+            position = replace(
+                position,
+                epoch=position.epoch + bool(position.count),
+                offset=0,
+                origin=origin,
+                first_origin=(position.first_origin or origin) if self._persistent else {},
+                workers=position.workers if self._persistent else {},
+            )
+            iterator = self._open(position.epoch)
+            item = next(iterator, _END)
+            if item is _END:
+                raise UsageError(f"data gave no batch in epoch {position.epoch}. Pass a loader that has some.")
+        batch, position = self._unwrap(item, position)
+        self.position = replace(position, count=position.count + 1, offset=position.offset + 1)
+        self._iterator = iterator
+        return batch
+
+    def inexact(self, position: Position) -> str:
+        if not getattr(self._source, "in_order", True):
+            return "the loader has in_order=False"
+        if type(self) is Cursor and self._persistent and position.epoch:
+            return "the loader's persistent workers cannot be brought back to where they were"
+        return ""
+
+    def _open(self, epoch: int) -> Iterator[Any]:
+        batch_sampler = getattr(self._source, "batch_sampler", None)
+        samplers = (getattr(self._source, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+        for sampler in {id(sampler): sampler for sampler in samplers}.values():
+            if sampler is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        return iter(self._loader)
+
+    def _renew(self) -> None:
+        pass
+
+    def _reopen(self, position: Position) -> Iterator[Any]:
+        self._generators.restore(position.origin)
+        iterator = self._open(position.epoch)
+        collections.deque(itertools.islice(iterator, position.offset), maxlen=0)
+        return iterator
+
+    def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
+        return item, position
+
+
+class _TaggedCursor(Cursor):
+    """Iterates a copy of the loader, whose workers send their generators' state along with each batch."""
+
+    _tags: TaggingCollate | None = None
+
+    def _renew(self) -> None:
+        if type(self._source).__iter__.__module__.startswith(("torch.", "torchdata.")):
+            self._loader = copy.copy(self._source)
+            self._tags = TaggingCollate(self._source.collate_fn, self._source.worker_init_fn)
+            # DataLoader guards its attributes against change.
+            vars(self._loader).update(collate_fn=self._tags, worker_init_fn=self._tags.start_worker, _iterator=None)
+
+    def _open_with(self, epoch: int, origin: States, workers: dict[int, States]) -> Iterator[Any]:
+        self._generators.restore(origin)
+        if self._tags is None:
+            return self._open(epoch)
+        with self._tags.restoring(workers):
+            return self._open(epoch)
+
+    def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
+        if self._tags is None:
+            return item, position
+        batch, worker, states = item
+        return batch, replace(position, workers={**position.workers, worker: dict(states)}) if states else position
+
+
+class _SkippingBatches:
+    """A batch sampler whose next epoch can start in the middle."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+        self.skip: int | None = 0  # None skips them all
+        self.blanks = 0
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.skip is None:
+            return iter(())
+        return itertools.chain([[]] * self.blanks, itertools.islice(self._batches, self.skip, None))
+
+
+class IndexCursor(_TaggedCursor):
+    """For a stock DataLoader over a map-style data set: it skips indices and loads nothing twice."""
+
+    def _renew(self) -> None:
+        super()._renew()
+        self._batches = vars(self._loader)["batch_sampler"] = _SkippingBatches(self._source.batch_sampler)
+
+    def _reopen(self, position: Position) -> Iterator[Any]:
+        batches, workers = self._batches, self._source.num_workers
+        if self._persistent and position.epoch:
+            batches.skip = None
+            self._open_with(0, position.first_origin, position.workers)
+        # Empty batches turn the round robin to the right worker. Without workers, one makes the sampler run now.
+        batches.skip, batches.blanks = position.offset, position.offset % workers if workers else 1
+        iterator = self._open_with(position.epoch, position.origin, position.workers)
+        for _ in range(batches.blanks):
+            next(iterator)
+        batches.skip = batches.blanks = 0
+        return iterator
+
+
+class StatefulCursor(_TaggedCursor):
+    """For a loader that can save and load its own position."""
+
+    def _reopen(self, position: Position) -> Iterator[Any]:
+        self._loader.load_state_dict(loads(position.loader_state))
+        return self._open_with(position.epoch, position.origin, position.workers)
+
+    def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
+        batch, position = super()._unwrap(item, position)
+        state = self._loader.state_dict()
+        if not position.count and (obstacle := find_obstacle(state, "data.state_dict()")):
+            raise UsageError(f"{obstacle}, which cannot be transferred to another rank. Keep it to plain data.")
+        return batch, replace(position, loader_state=dumps(state))
+
+
+def cursor_for(loader: Iterable[Any], generators: Generators) -> Cursor:
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+        return StatefulCursor(loader, generators)
+    stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    source: Any = loader
+    if stock and source.batch_sampler is not None and not isinstance(source.dataset, IterableDataset):
+        return IndexCursor(loader, generators)
+    return Cursor(loader, generators)

@@ -1,0 +1,92 @@
+"""Everything that depends on the private side of DistributedDataParallel.
+
+DDP lays its buckets out again after its first backward pass. The layout decides the order of additions, and so the
+bits of the gradients, which makes it replicated state like any other.
+"""
+
+import array
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ttp.errors import UsageError
+from ttp.torch.groups import DataPlane
+
+_CONSTRUCTOR_STEPS = ("_verify_param_shape_across_processes", "_sync_module_states")
+
+
+def in_constructor() -> bool:
+    """Whether the running collective is DDP's check of shapes or its broadcast of the first weights."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in _CONSTRUCTOR_STEPS:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Wrappers:
+    """All DDP wrappers made during set-up, whether `protect` was given them or the modules inside."""
+
+    def __init__(self, plane: DataPlane) -> None:
+        self._plane = plane
+        self._made: list[weakref.ref[DistributedDataParallel]] = []
+        self._layouts: dict[int, tuple[bytes, bytes, bool]] = {}
+        self.all: list[Any] = []
+        self._hook = torch.nn.modules.module.register_module_module_registration_hook(self._notice)
+
+    def _notice(self, parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+        if isinstance(parent, DistributedDataParallel) and name == "module":
+            self._made.append(weakref.ref(parent))
+
+    def end_setup(self) -> None:
+        self._hook.remove()
+        self.all = [wrapper for made in self._made if hasattr(wrapper := made(), "reducer")]
+        for wrapper in self.all:
+            if wrapper.static_graph:
+                raise UsageError(
+                    "ttp cannot repair a DistributedDataParallel with static_graph=True, whose first step differs "
+                    "from the rest. Leave it out; use find_unused_parameters=True if some parameters go unused."
+                )
+            if wrapper.process_group.size() != torch.distributed.get_world_size():
+                raise UsageError(
+                    "this DistributedDataParallel spans only some of the ranks, and ttp.torch protects models that "
+                    "all ranks replicate. Leave out its process_group, or declare your groups with ttp.Processor."
+                )
+        self.settle()
+
+    def settle(self) -> None:
+        """Does now the new layout that DDP would do at its next forward pass, so that none is left pending."""
+        for wrapper in self.all:
+            if not wrapper._has_rebuilt_buckets and wrapper.reducer._rebuild_buckets():
+                wrapper._has_rebuilt_buckets = True
+
+    def state_dict(self) -> dict[int, Any]:
+        return {i: (self._layout(i), wrapper.require_forward_param_sync) for i, wrapper in enumerate(self.all)}
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        for index, wrapper in enumerate(self.all):
+            (order, sizes, final), wrapper.require_forward_param_sync = state[index]
+            reducer = wrapper.reducer
+            reducer._reset_state()
+            # The reducer takes its layout from two broadcasts.
+            answers = [[*array.array("i", order), len(sizes) // 4], list(array.array("i", sizes))]
+            with self._plane.answering([torch.tensor(answer, dtype=torch.int32) for answer in answers]):
+                reducer._push_all_rebuilt_params()
+                reducer._rebuild_buckets()
+            if not final:
+                reducer._reset_state()
+            wrapper._has_rebuilt_buckets = final
+            self._layouts[index] = (order, sizes, final)
+
+    def _layout(self, index: int) -> tuple[bytes, bytes, bool]:
+        wrapper = self.all[index]
+        if index not in self._layouts or self._layouts[index][2] != wrapper._has_rebuilt_buckets:
+            numbers = {id(parameter): n for n, parameter in enumerate(wrapper._build_params_for_reducer()[0])}
+            buckets = [bucket.parameters() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+            order = array.array("i", [numbers[id(parameter)] for bucket in buckets for parameter in bucket])
+            sizes = array.array("i", map(len, buckets))
+            self._layouts[index] = (order.tobytes(), sizes.tobytes(), wrapper._has_rebuilt_buckets)
+        return self._layouts[index]

@@ -1,0 +1,210 @@
+"""Process groups that keep their identity while the communicator inside is cut and rebuilt."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from ttp.errors import Interrupted, UsageError
+from ttp.processor import Processor
+from ttp.torch import gloo
+from ttp.torch.gloo import Communicator
+from ttp.torch.pending import Pending
+from ttp.torch.work import Call, StableWork, finished
+
+_BACKEND = "ttp"
+# The names of torch 2.11 and of later versions; each takes its outputs as the first argument.
+_OPERATIONS = """
+    allreduce allreduce_coalesced broadcast reduce gather scatter barrier send recv recv_anysource
+    allgather allgather_coalesced _allgather_base all_gather_single
+    allgather_into_tensor_coalesced all_gather_single_coalesced
+    reduce_scatter _reduce_scatter_base reduce_scatter_single
+    reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced
+    alltoall alltoall_base all_to_all_single
+""".split()  # noqa: SIM905
+
+
+class Interceptor(Protocol):
+    def __call__(self, call: Call, perform: Callable[[], StableWork]) -> StableWork: ...
+
+
+class StableGroup(dist.ProcessGroup):
+    def __init__(self, plane: "DataPlane", ranks: tuple[int, ...], rank: int, timeout: timedelta) -> None:
+        super().__init__(rank, len(ranks))  # type: ignore[call-overload]
+        self.ranks, self.timeout = ranks, timeout
+        self.communicator: Communicator | None = None
+        self._plane = plane
+        self._name = self._description = ""
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def shutdown(self) -> None:
+        self._plane.forget(self)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self.barrier().wait(timeout or self.timeout)
+
+    def _call(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StableWork:
+        call = Call(operation, args)
+
+        def perform() -> StableWork:
+            communicator = self._plane.communicator_of(self)
+            return StableWork.of(communicator, call, communicator.issue(operation, *args, **kwargs))
+
+        interceptor = self._plane.interceptor
+        return interceptor(call, perform) if interceptor else perform()
+
+
+def _forward(operation: str) -> Callable[..., StableWork]:
+    return lambda self, *args, **kwargs: self._call(operation, args, kwargs)
+
+
+for _operation in _OPERATIONS:
+    setattr(StableGroup, _operation, _forward(_operation))
+
+
+class DataPlane:
+    """All of this process's groups."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.interceptor: Interceptor | None = None
+        self._processor = processor
+        self._lock = threading.Lock()
+        self._groups: list[StableGroup] = []
+        self._from_setup: list[StableGroup] | None = None
+        self._communicators: list[Communicator] = []
+        self._formed: Counter[tuple[int, ...]] = Counter()
+        self._disposals: list[Pending] = []
+        self._offline = processor.replacement
+
+    def install(self, timeout: timedelta | None) -> None:
+        """Makes the default group, and all later gloo groups, stable ones."""
+        dist.Backend.register_backend(_BACKEND, self._create, extended_api=True, devices=["cpu", "cuda"])
+        stock_helper = distributed_c10d._new_process_group_helper
+
+        def helper(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+            if ranks and not isinstance(dist.group.WORLD, StableGroup):
+                return stock_helper(size, rank, ranks, backend, *args, **kwargs)
+            if not ranks and backend != _BACKEND:  # A new default group, after ours was destroyed.
+                return stock_helper(size, rank, ranks, backend, *args, **kwargs)
+            check_backend(backend if backend != _BACKEND else None)
+            group, store = stock_helper(size, rank, ranks, dist.Backend(_BACKEND), *args, **kwargs)
+            if isinstance(group, StableGroup):
+                # So that `get_backend` tells scripts what carries their tensors.
+                distributed_c10d._world.pg_map[group] = (dist.Backend.GLOO, store)
+            return group, store
+
+        distributed_c10d._new_process_group_helper = helper  # type: ignore[assignment]
+        rank, size = self._processor.rank, self._processor.world_size
+        dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=rank, world_size=size, timeout=timeout)
+        self._world = self._groups[0]
+
+    @property
+    def world(self) -> Communicator:
+        return self.communicator_of(self._world)
+
+    def end_setup(self) -> None:
+        self._from_setup = list(self._groups)
+
+    @contextlib.contextmanager
+    def intercepted(self, interceptor: Interceptor | None) -> Iterator[None]:
+        previous, self.interceptor = self.interceptor, interceptor
+        try:
+            yield
+        finally:
+            self.interceptor = previous
+
+    def answering(self, answers: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Gives the next broadcasts these results, with no communication."""
+
+        def answer(call: Call, perform: Callable[[], StableWork]) -> StableWork:
+            call.outputs()[0].copy_(answers.pop(0))
+            return finished(call)
+
+        return self.intercepted(answer)
+
+    def communicator_of(self, group: StableGroup) -> Communicator:
+        """Connects the group if it is not connected in this generation."""
+        if group.communicator:
+            return group.communicator
+        with self._lock:
+            if self._offline or self._processor.store.closed:
+                raise Interrupted("communication was cut for a recovery")
+            # Named by order of connection, which unlike order of creation is the same on a replacement.
+            self._formed[group.ranks] += 1
+            name = f"{hash(group.ranks)}-{self._formed[group.ranks]}"
+            communicator = Communicator(self._processor.store, name, group.rank(), group.size(), group.timeout)
+            self._communicators.append(communicator)
+        communicator.connect()
+        group.communicator = communicator
+        return communicator
+
+    def cut(self) -> None:
+        """May be called from any thread."""
+        with self._lock:
+            self._offline = True
+            gloo.cut([communicator for communicator in self._communicators if not communicator.is_cut])
+
+    def release(self) -> None:
+        with self._lock:
+            self._disposals = [communicator.dispose() for communicator in self._communicators] or self._disposals
+            self._communicators = []
+        for group in self._groups:
+            group.communicator = None
+
+    def close(self) -> None:
+        """gloo's threads call into Python, so they must be gone before the interpreter is."""
+        self.cut()
+        self.release()
+        for disposal in self._disposals:
+            disposal.done.wait(timeout=1)
+
+    def rebuild(self) -> None:
+        """Groups made after set-up connect on their next use, as a replacement has yet to make them."""
+        with self._lock:
+            self._offline = False
+            self._formed.clear()
+        for group in self._from_setup or ():
+            if group in self._groups:
+                self.communicator_of(group)
+
+    def forget(self, group: StableGroup) -> None:
+        if group in self._groups:
+            self._groups.remove(group)
+        communicator, group.communicator = group.communicator, None
+        with self._lock:
+            if communicator in self._communicators:
+                self._communicators.remove(communicator)
+                communicator.dispose().done.wait(timeout=1)
+
+    def _create(self, options: Any, backend_options: object) -> StableGroup:
+        ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+        group = StableGroup(self, ranks, options.group_rank, options.timeout)
+        self._groups.append(group)
+        with contextlib.suppress(Interrupted):  # Its first use will say so, where that can be handled.
+            self.communicator_of(group)
+        return group
+
+
+def check_backend(backend: str | None) -> None:
+    if backend and str(backend).lower() not in ("gloo", "cpu:gloo", "cpu:gloo,cuda:gloo"):
+        raise UsageError(f'ttp cannot protect the {backend} backend. Use "gloo", or leave the backend out.')

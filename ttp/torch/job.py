@@ -1,0 +1,138 @@
+"""The names that a training script uses."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ttp.errors import UsageError
+from ttp.processor import Processor, ReplicaGroup
+from ttp.torch import checkpoint, parts
+from ttp.torch.checks import check_nothing_left_out, check_transferable
+from ttp.torch.ddp import Wrappers
+from ttp.torch.feeds import feed_for
+from ttp.torch.generators import Generators
+from ttp.torch.groups import DataPlane, check_backend
+from ttp.torch.guard import Guard
+from ttp.torch.loop import Loop, Periodic
+from ttp.torch.protected import Protected
+from ttp.torch.setup_record import Recorder, Replayer
+from ttp.torch.step import Step
+
+_DEFAULT_COPY_LIMIT = 1 << 30
+
+
+def init(
+    backend: str | None = None, *, timeout: timedelta | None = None, copy_limit: int = _DEFAULT_COPY_LIMIT
+) -> "Job":
+    """Joins the job and makes the default process group, in place of `dist.init_process_group`.
+
+    `timeout` is the group's. `copy_limit` is the largest state, in bytes, of which a rank keeps a copy in host
+    memory when the script does things after its update that could not otherwise be undone.
+    """
+    check_backend(backend)
+    if dist.is_initialized():
+        raise UsageError("a process group exists already. Call ttp.torch.init once, in place of init_process_group.")
+    return Job(Processor(), timeout, copy_limit)
+
+
+class Job:
+    """This rank's handle on the job. `ttp.torch.init` makes it."""
+
+    def __init__(self, processor: Processor, timeout: timedelta | None, copy_limit: int) -> None:
+        self.rank = processor.rank
+        self.world_size = processor.world_size
+        self._processor, self._copy_limit = processor, copy_limit
+        self._replicated: dict[str, parts.Part] = {}
+        self._per_rank: dict[str, parts.Part] = {}
+        self._periodic: list[Periodic] = []
+        self._started = False
+        self._plane = plane = DataPlane(processor)
+        self._wrappers = Wrappers(plane)
+        processor.register(stop=lambda context: plane.cut())
+        atexit.register(self._close, os.getpid())
+        plane.install(timeout)
+        plane.interceptor = Replayer(processor.setup_record) if processor.replacement else Recorder()
+
+    @property
+    def step(self) -> int:
+        """The number of steps committed so far."""
+        return self._processor.step
+
+    def protect(self, *, per_rank: bool = False, **objects: object) -> None:
+        """Names the state that rolls back, moves to replacements and is saved. May be called several times.
+
+        With `per_rank`, each rank has values of its own, which are copied to other ranks at every step.
+        """
+        self._require_setup("job.protect")
+        for name, target in objects.items():
+            if name in self._replicated or name in self._per_rank or name == "ttp" or not name.isidentifier():
+                raise UsageError(f"the name {name!r} is taken or is no identifier. Give this object another name.")
+            if target is not None:
+                part = parts.part_for(name, target)
+                check_transferable(name, part)
+                (self._per_rank if per_rank or isinstance(part, parts.Generator) else self._replicated)[name] = part
+
+    def every(self, steps: int, function: Callable[[], object]) -> None:
+        """Calls `function` on all ranks after every `steps` steps, and again if a fault interrupts it."""
+        self._require_setup("job.every")
+        _require_count("job.every's interval", steps, 1)
+        if not callable(function):
+            raise UsageError(f"job.every was given {function!r}. Pass the function itself, without calling it.")
+        self._periodic.append((steps, function))
+
+    def steps(
+        self, total: int, data: Iterable[Any] | Callable[[int, int], Any] | None = None, *, accumulate: int = 1
+    ) -> Iterator[Step]:
+        """Yields steps from where the job stands until `total` are committed, each with `accumulate` batches."""
+        if self._started:
+            raise UsageError("job.steps was called twice. Use one loop for the whole job, and branch on step.index.")
+        _require_count("job.steps's total", total, 0)
+        _require_count("accumulate", accumulate, 1)
+        self._started = True
+        processor, plane, wrappers = self._processor, self._plane, self._wrappers
+        named = self._replicated | self._per_rank
+        wrappers.end_setup()
+        recorder, plane.interceptor = plane.interceptor, None
+        plane.end_setup()
+        models = {name: part.target for name, part in named.items() if isinstance(part, parts.Module)}
+        generators = Generators({"data": data, **models})
+        feed = feed_for(data, self.rank, generators)
+        protected = Protected(self._replicated, self._per_rank, wrappers, generators, feed)
+        guard = Guard(processor, plane, protected, wrappers, feed, self._copy_limit)
+        record = b""
+        if isinstance(recorder, Recorder):
+            check_nothing_left_out(named, wrappers)
+            record = recorder.seal(protected.bulk(protected.light()))
+            self._resume(protected)
+            guard.start()
+        loop = Loop(processor, plane, protected, feed, guard)
+        everyone = ReplicaGroup(tuple(range(self.world_size)), count=self.world_size)
+        processor.start([everyone], has_private_state=True, setup_record=record)
+        return loop.run(total, accumulate, self._periodic)
+
+    def _resume(self, protected: Protected) -> None:
+        if directory := self._processor.checkpoint:
+            checkpoint.load(directory, protected)
+            if (own := checkpoint.private_path(directory, self.rank)).exists():
+                protected.restore_note(own.read_bytes())
+            else:
+                protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
+
+    def _require_setup(self, call: str) -> None:
+        if self._started:
+            raise UsageError(f"{call} was called after job.steps. Move it above the training loop.")
+
+    def _close(self, pid: int) -> None:
+        if os.getpid() == pid:
+            self._processor.finish(getattr(sys, "last_value", None))
+            self._plane.close()
+
+
+def _require_count(what: str, value: int, least: int) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{what} is {value!r}. Give a whole number of at least {least}.")

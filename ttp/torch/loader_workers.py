@@ -1,0 +1,43 @@
+"""The part that runs inside DataLoader workers, which are seeded once and then draw for every sample."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from ttp.torch.generators import Generators, States
+
+
+class TaggingCollate:
+    """Adds to each batch the worker's number and the state of those generators that it has used."""
+
+    def __init__(self, collate: Callable[[Any], Any], initialise: Callable[[int], object] | None) -> None:
+        self._collate, self._initialise = collate, initialise
+        self._to_restore: dict[int, States] = {}
+        self._generators: Generators | None = None
+        self._unused: States = {}
+
+    @contextlib.contextmanager
+    def restoring(self, workers: dict[int, States]) -> Iterator[None]:
+        """Workers that start meanwhile carry on from these states."""
+        self._to_restore = workers
+        try:
+            yield
+        finally:
+            self._to_restore = {}
+
+    def start_worker(self, worker: int) -> None:
+        if self._initialise:
+            self._initialise(worker)
+        info = get_worker_info()
+        self._generators = Generators({"dataset": info and info.dataset, "collate": self._collate})
+        self._unused = self._generators.note()
+        self._generators.restore(self._to_restore.get(worker, {}))
+
+    def __call__(self, samples: Any) -> tuple[Any, int, States]:
+        batch = None if isinstance(samples, list) and not samples else self._collate(samples)
+        info = get_worker_info()
+        if info is None or self._generators is None:
+            return batch, 0, {}
+        return batch, info.id, {n: state for n, state in self._generators.note().items() if state != self._unused[n]}

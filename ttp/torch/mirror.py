@@ -1,0 +1,100 @@
+"""The exchange that serves as the gate, and that leaves each rank's private state with three others."""
+
+import enum
+import struct
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from ttp.errors import TtpError
+from ttp.processor import PrivateCopy
+from ttp.torch.gloo import Communicator
+
+_HOLDERS = 3
+_TAG = 0x7470_0001
+_FIRST_CAPACITY = 256 << 10
+_HEADER = struct.Struct("<qqqq?")  # step, size, flags, digest, exact
+
+
+class Flag(enum.IntFlag):
+    """Raised by any rank, and heard by all."""
+
+    CAREFUL = 1  # the script does things after the gate that only a copy can undo
+    LEARNING = 2  # it is too early to tell
+    DIVERGED = 4  # the digests differ
+
+
+@dataclass(frozen=True)
+class Note:
+    blob: bytes
+    exact: bool
+
+
+class Mirror:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.notes: dict[tuple[int, int], Note] = {}  # by owner and step, this rank's own included
+        self._rank = rank
+        # Spread out, so that with several nodes they fall on other nodes.
+        offsets = sorted({world_size * i // (_HOLDERS + 1) for i in range(1, _HOLDERS + 1)} - {0})
+        self._holders = [(rank + offset) % world_size for offset in offsets]
+        self._owners = [(rank - offset) % world_size for offset in offsets]
+        self._hears_everyone = len(offsets) == world_size - 1
+        self._make_room(_FIRST_CAPACITY)
+
+    def exchange(self, world: Communicator, step: int, note: Note, flags: Flag, digest: int) -> Flag:
+        """Returns only if all ranks have come this far. It raises on some ranks and not on others, at times."""
+        self.notes[self._rank, step] = note
+        size = len(note.blob)
+        fitting = note.blob if size <= self._capacity else b""
+        message = bytearray(_HEADER.pack(step, size, flags, digest, note.exact) + fitting)
+        outgoing = torch.frombuffer(message, dtype=torch.uint8)
+        receives = [(tensor, owner) for (_, tensor), owner in zip(self._inboxes, self._owners, strict=True)]
+        world.exchange([(outgoing, holder) for holder in self._holders], receives, _TAG)
+        heard, largest = flags, size
+        for (inbox, _), owner in zip(self._inboxes, self._owners, strict=True):
+            their_step, their_size, their_flags, their_digest, exact = _HEADER.unpack_from(inbox)
+            if their_step != step:
+                raise TtpError(f"rank {owner} is at step {their_step}, and rank {self._rank} at step {step}")
+            heard |= their_flags | (Flag.DIVERGED if their_digest != digest else 0)
+            largest = max(largest, their_size)
+            if their_size <= self._capacity:
+                self.notes[owner, step] = Note(bytes(inbox[_HEADER.size : _HEADER.size + their_size]), exact)
+        if not self._hears_everyone:
+            heard, largest = _agree(world, heard, largest)
+        if largest > self._capacity:
+            self._make_room(2 * largest)
+            return self.exchange(world, step, note, flags, digest)
+        return heard
+
+    def distrust(self, step: int) -> None:
+        """This rank's private state moved on after its note for `step`, so the others' will have too."""
+        for key, note in self.notes.items():
+            if key[1] == step:
+                self.notes[key] = replace(note, exact=False)
+
+    def keep(self, steps: range) -> None:
+        self.notes = {key: note for key, note in self.notes.items() if key[1] in steps}
+
+    def reset(self) -> None:
+        """Back to what a replacement starts with."""
+        if self._capacity != _FIRST_CAPACITY:
+            self._make_room(_FIRST_CAPACITY)
+
+    def copies(self) -> tuple[PrivateCopy, ...]:
+        return tuple(PrivateCopy(owner, step, note.exact) for (owner, step), note in self.notes.items())
+
+    def _make_room(self, capacity: int) -> None:
+        self._capacity = capacity
+        tensors = [torch.empty(_HEADER.size + capacity, dtype=torch.uint8, device="cpu") for _ in self._owners]
+        self._inboxes = [(memoryview(tensor.numpy()), tensor) for tensor in tensors]  # type: ignore[arg-type]
+
+
+def _agree(world: Communicator, flags: Flag, size: int) -> tuple[Flag, int]:
+    """It comes after the notes have arrived, so whoever completes it knows that all of them have."""
+    values = torch.tensor([size, *(flags & flag for flag in Flag)], dtype=torch.int64, device="cpu")
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+    world.watch(world.issue("allreduce", [values], options).get_future()).result()
+    largest, *raised = values.tolist()
+    return Flag(sum(raised)), largest

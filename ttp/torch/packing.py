@@ -1,0 +1,195 @@
+"""Turns state into bytes and back. Only plain data and tensors pass, so a peer's bytes can never run code."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import io
+import math
+import pathlib
+import pickle
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+SMALL_BYTES = 64 << 10
+
+# dtype, shape, dimensions from outermost to innermost in memory, device type
+Spec = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], str]
+
+_PLAIN_TYPES: frozenset[Any] = frozenset(
+    {
+        *(bool, int, float, complex, str, list, dict, set, tuple, range, slice),
+        *(collections.OrderedDict, collections.Counter, collections.defaultdict, collections.deque),
+        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+        *(decimal.Decimal, fractions.Fraction, pathlib.PosixPath, argparse.Namespace, types.SimpleNamespace),
+        *(torch.Size, torch.device),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Small tensors are copied into `blob`. Large ones are referred to, and can be moved in place."""
+
+    blob: bytes
+    large: Sequence[torch.Tensor] = ()
+    complete: bool = True  # if not, some objects were replaced by their descriptions
+
+    def cloned(self) -> "Packed":
+        return replace(self, large=[tensor.to("cpu", copy=True) for tensor in self.large])
+
+
+def pack(value: object, *, small_bytes: float = SMALL_BYTES) -> Packed:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream, small_bytes)
+    pickler.dump(value)
+    data = b""
+    if small := pickler.small:
+        if len({tensor.device for tensor in small}) > 1:
+            small = [tensor.cpu() for tensor in small]
+        data = torch.cat(small).cpu().numpy().tobytes()
+    return Packed(len(data).to_bytes(8, "little") + data + stream.getvalue(), pickler.large, pickler.complete)
+
+
+def unpack(packed: Packed) -> Any:
+    end = 8 + int.from_bytes(packed.blob[:8], "little")
+    return _Unpickler(io.BytesIO(packed.blob[end:]), memoryview(packed.blob)[8:end], packed.large).load()
+
+
+def dumps(value: object) -> bytes:
+    return pack(value, small_bytes=math.inf).blob
+
+
+def loads(blob: bytes) -> Any:
+    return unpack(Packed(blob))
+
+
+def find_obstacle(value: object, path: str) -> str | None:
+    """Says where in `value` there is something that cannot be packed."""
+    if pack(value, small_bytes=-1).complete:
+        return None
+    inner = (find_obstacle(item, f"{path}[{key!r}]") for key, item in _children(value))
+    return next(filter(None, inner), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
+
+
+def _children(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, list | tuple | collections.deque):
+        yield from enumerate(value)
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    # The layout is kept because kernels round differently on different ones.
+    order = range(tensor.dim())
+    if not tensor.is_contiguous():
+        order = sorted(order, key=tensor.stride, reverse=True)  # type: ignore[assignment]
+    return tensor.dtype, tuple(tensor.shape), tuple(order), tensor.device.type
+
+
+def allocate(spec: Spec) -> torch.Tensor:
+    dtype, shape, order, device = spec
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.permute(spec_of(tensor)[2]).is_contiguous()
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """In memory order. A view if the tensor is dense, and otherwise a copy."""
+    tensor = tensor.detach()
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(spec_of(tensor)[2]).contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _small_tensor(offset: int, spec: Spec) -> None:
+    """Stands for the unpickler's method of this name."""
+
+
+def _large_tensor(index: int) -> None:
+    """Stands for the unpickler's method of this name."""
+
+
+def _array(dtype: str, shape: tuple[int, ...], data: bytes, is_scalar: bool) -> Any:
+    array = np.frombuffer(data, dtype).reshape(shape).copy()
+    return array[()] if is_scalar else array
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise pickle.UnpicklingError(f"{name} is not a dtype")
+    return dtype
+
+
+def _sparse(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+
+
+_BUILDERS: frozenset[Any] = frozenset({_small_tensor, _large_tensor, _array, _dtype, _sparse})
+# Named here and not by module, so that stored bytes outlive a move of the code or of the standard library.
+_BY_NAME = {each.__name__: each for each in _PLAIN_TYPES | _BUILDERS}
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, small_bytes: float) -> None:
+        super().__init__(stream, protocol=5)
+        self.fast = True  # no memo, so that equal values give equal bytes
+        self.small: list[torch.Tensor] = []
+        self.large: list[torch.Tensor] = []
+        self.complete = True
+        self._small_bytes, self._offset = small_bytes, 0
+        self._indices: dict[object, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (torch.Tensor, torch.nn.Parameter) and value.layout in (torch.strided, torch.sparse_coo):
+            return self._reduce_tensor(value)
+        if kind in _PLAIN_TYPES or (kind in (type, types.FunctionType) and _BY_NAME.get(value.__name__) is value):
+            return NotImplemented
+        if kind is torch.dtype:
+            return _dtype, (str(value).removeprefix("torch."),)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUmM":
+            return _array, (value.dtype.str, value.shape, value.tobytes(), kind is not np.ndarray)
+        self.complete = False
+        return str, (f"<{kind.__qualname__}, which could not be saved>",)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.is_sparse:
+            return _sparse, (tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
+        if tensor.nbytes <= self._small_bytes:
+            self.small.append(raw_bytes(tensor))
+            self._offset += tensor.nbytes
+            return _small_tensor, (self._offset - tensor.nbytes, spec_of(tensor))
+        identity = (tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())  # tied weights
+        if identity not in self._indices:
+            self._indices[identity] = len(self.large)
+            self.large.append(tensor.detach())
+        return _large_tensor, (self._indices[identity],)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, data: memoryview, large: Sequence[torch.Tensor]) -> None:
+        super().__init__(stream)
+
+        def small_tensor(offset: int, spec: Spec) -> torch.Tensor:
+            tensor = allocate(spec)
+            if tensor.nbytes:
+                source = bytearray(data[offset : offset + tensor.nbytes])
+                raw_bytes(tensor).copy_(torch.frombuffer(source, dtype=torch.uint8))
+            return tensor
+
+        self._globals = _BY_NAME | {"_small_tensor": small_tensor, "_large_tensor": lambda index: large[index]}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in self._globals:
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        return self._globals[name]

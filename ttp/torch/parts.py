@@ -1,0 +1,172 @@
+"""How each kind of protected object gives up and takes back its state."""
+
+import collections
+from collections.abc import MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from ttp.errors import UsageError
+from ttp.torch import generators
+
+
+class Part:
+    """Anything with a state dict."""
+
+    open_ended = True  # the script may feed it anything, such as the result of a collective
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def state(self) -> Any:
+        return self.target.state_dict()
+
+    def load(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+
+    def light_state(self) -> Any:
+        """All that may change without an optimizer's update."""
+        return self.state()
+
+    def load_light(self, state: Any) -> None:
+        self.load(state)
+
+    def state_with(self, light: Any) -> Any:
+        """The whole state as it was when `light` was taken."""
+        return light
+
+
+class Closed(Part):
+    open_ended = False
+
+
+class Scaler(Closed):
+    def load(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+        if self.target.is_enabled():
+            self.target._per_optimizer_states.clear()  # or it would refuse to unscale in the repeated step
+
+
+class Module(Closed):
+    def __init__(self, target: torch.nn.Module) -> None:
+        # Without wrappers, the keys are those of the plain model.
+        while isinstance(target, DistributedDataParallel) or "_orig_mod" in target._modules:
+            target = target.get_submodule("_orig_mod" if "_orig_mod" in target._modules else "module")
+        super().__init__(target)
+
+    def light_state(self) -> None:
+        return None
+
+    def load_light(self, state: None) -> None:
+        pass
+
+    def state_with(self, light: None) -> Any:
+        return self.state()
+
+
+class Optimizer(Closed):
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def load(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+        # Loading casts to the parameter's type, which would round a full-precision state of a half-precision model.
+        for index, parameter in enumerate(self.parameters()):
+            for key, value in state.get("state", {}).get(index, {}).items():
+                if isinstance(value, torch.Tensor) and self.target.state[parameter][key].dtype != value.dtype:
+                    self.target.state[parameter][key] = value.to(parameter.device)
+
+    def light_state(self) -> Any:
+        return [{key: value for key, value in group.items() if key != "params"} for group in self.target.param_groups]
+
+    def load_light(self, state: Any) -> None:
+        for group, settings in zip(self.target.param_groups, state, strict=True):
+            group.update(settings)
+
+    def state_with(self, light: Any) -> Any:
+        self.load_light(light)
+        return self.state()
+
+
+class Value(Part):
+    """A dict, list, tensor or array, restored in place because the script holds references to it."""
+
+    def state(self) -> Any:
+        return self.target
+
+    def load(self, state: Any) -> None:
+        if isinstance(self.target, torch.Tensor):
+            self.target.detach().copy_(state)
+        elif isinstance(self.target, np.ndarray):
+            self.target[...] = state
+        else:
+            _merge(self.target, state)
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if isinstance(old, torch.nn.Parameter) and isinstance(new, torch.Tensor) and old.shape == new.shape:
+        old.detach().copy_(new)
+    elif isinstance(old, MutableMapping) and type(old) is type(new):
+        merged = {key: _merge(old.get(key), value) for key, value in new.items()}
+        old.clear()
+        for key, value in merged.items():
+            old[key] = value
+    elif isinstance(old, MutableSequence | set) and type(old) is type(new):
+        old.clear()
+        old.update(new) if isinstance(old, set) else old.extend(new)
+    else:
+        return new
+    return old
+
+
+class Generator(Closed):
+    def state(self) -> Any:
+        return generators.get_state(self.target)
+
+    def load(self, state: Any) -> None:
+        generators.set_state(self.target, state)
+
+
+class GradientSlots(Closed):
+    """Which parameters have a gradient when a step starts. Optimizers treat none and zero differently."""
+
+    target: Sequence[torch.Tensor]
+
+    def state(self) -> bytes:
+        return bytes(parameter.grad is not None for parameter in self.target)
+
+    def load(self, state: bytes) -> None:
+        for parameter, present in zip(self.target, state, strict=True):
+            if not present:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            else:
+                parameter.grad.detach().zero_()
+
+
+def part_for(name: str, target: object) -> Part:
+    if isinstance(target, DataLoader):
+        raise UsageError(f"{name} is a data loader. Pass it as job.steps(..., data={name}), which keeps its position.")
+    if isinstance(target, torch.nn.Module):
+        return Module(target)
+    if isinstance(target, torch.optim.Optimizer):
+        return Optimizer(target)
+    if isinstance(target, torch.amp.GradScaler):
+        return Scaler(target)
+    if isinstance(target, LRScheduler) and not isinstance(target, ReduceLROnPlateau):
+        return Closed(target)
+    if isinstance(target, generators.KINDS):
+        return Generator(target)
+    if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
+        return Part(target)
+    if isinstance(target, dict | list | set | collections.deque | torch.Tensor | np.ndarray):
+        return Value(target)
+    raise UsageError(
+        f"{name} is a {type(target).__qualname__}, which ttp cannot restore in place. "
+        "Put plain values in a dict, or give the object state_dict and load_state_dict methods."
+    )

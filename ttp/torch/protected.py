@@ -1,0 +1,120 @@
+"""All of a rank's protected state, in its two kinds: replicated and private."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ttp.torch import parts
+from ttp.torch.buffers import Buffers
+from ttp.torch.ddp import Wrappers
+from ttp.torch.feeds import Feed
+from ttp.torch.generators import Generators
+from ttp.torch.packing import Packed, dumps, loads, pack, unpack
+from ttp.torch.parts import Part
+
+Snapshot = dict[str, Packed]
+
+_MAX_CARRIED_GRADIENT_BYTES = 64 << 20
+
+
+class Protected:
+    def __init__(
+        self,
+        replicated: Mapping[str, Part],
+        per_rank: Mapping[str, Part],
+        wrappers: Wrappers,
+        generators: Generators,
+        feed: Feed,
+    ) -> None:
+        self.named = {**replicated, **per_rank}
+        self.models = {name: part.target for name, part in self.named.items() if isinstance(part, parts.Module)}
+        self.optimizers = [part for part in self.named.values() if isinstance(part, parts.Optimizer)]
+        self.open_ended = any(part.open_ended for part in self.named.values())
+        self.gradients_carried = False  # the last step made no update, so the next may add to its gradients
+        self._trained = list({id(p): p for optimizer in self.optimizers for p in optimizer.parameters()}.values())
+        self._weights = [p for name, model in self.models.items() if name in replicated for p in model.parameters()]
+        # The names are no identifiers, so they cannot be the script's.
+        self.replicated = {
+            **replicated,
+            "ttp-ddp": parts.Closed(wrappers),
+            "ttp-gradients": parts.GradientSlots(self._trained),
+        }
+        self._private_names = set(per_rank)
+        self._may_diverge = [
+            name for name, part in replicated.items() if part.open_ended and not pack(part.state()).large
+        ]
+        self._buffers = Buffers(self.models)
+        self._generators, self._feed = generators, feed
+
+    def light(self) -> Snapshot:
+        return {name: pack(part.light_state()) for name, part in self.replicated.items()}
+
+    def full(self) -> Snapshot:
+        return {name: pack(part.state()) for name, part in self.replicated.items()}
+
+    def load_light(self, snapshot: Snapshot) -> None:
+        for name, packed in snapshot.items():
+            self.replicated[name].load_light(unpack(packed))
+
+    def load_full(self, snapshot: Snapshot) -> None:
+        self.load_states({name: unpack(packed) for name, packed in snapshot.items()})
+
+    def load_states(self, states: Mapping[str, Any]) -> None:
+        for name, state in states.items():
+            self.replicated[name].load(state)
+        self._buffers.accept_constants()
+
+    def bulk(self, light: Snapshot) -> list[torch.Tensor]:
+        """The tensors that a light snapshot relies on not to change."""
+        return [*self._weights, *self._buffers.constants(), *(t for packed in light.values() for t in packed.large)]
+
+    def digest(self) -> int:
+        """Of the dicts and the like that are taken for replicated."""
+        shared = [self.named[name].state() for name in self._may_diverge if name not in self._private_names]
+        return zlib.crc32(dumps(shared)) if shared else 0
+
+    def diverge(self) -> None:
+        """The ranks' digests differ, so each rank's values are its own from now on."""
+        self._private_names.update(self._may_diverge)
+
+    def note(self) -> bytes:
+        """The private state."""
+        carried = self.gradients_carried and self._gradient_bytes() <= _MAX_CARRIED_GRADIENT_BYTES
+        return dumps(
+            {
+                "generators": self._generators.note(),
+                "buffers": self._buffers.note(),
+                "data": self._feed.position(),
+                "objects": {name: self.named[name].state() for name in sorted(self._private_names)},
+                "gradients": [parameter.grad for parameter in self._trained] if carried else None,
+            }
+        )
+
+    def restore_note(self, blob: bytes) -> None:
+        note = loads(blob)
+        self._generators.restore(note["generators"])
+        self._buffers.restore(note["buffers"])
+        self._feed.seek(note["data"])
+        self._private_names.update(note["objects"])
+        for name, state in note["objects"].items():
+            self.named[name].load(state)
+        self.gradients_carried = note["gradients"] is not None
+        for parameter, gradient in zip(self._trained, note["gradients"] or (), strict=False):
+            parameter.grad = gradient
+
+    def follow_data_position(self, peer_note: bytes) -> None:
+        """For a rank whose own note is lost: it should at least not start its data again."""
+        self._feed.seek(loads(peer_note)["data"])
+
+    def inexact(self) -> str:
+        """Why going back to the present moment would not be exact."""
+        if self.gradients_carried and self._gradient_bytes() > _MAX_CARRIED_GRADIENT_BYTES:
+            gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
+            if all(gradient.isfinite().all() for gradient in gradients):  # or a GradScaler has rejected them
+                return "gradients summed over several steps were lost (use accumulate= to sum within one)"
+        return self._feed.inexact()
+
+    def _gradient_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._trained if parameter.grad is not None)

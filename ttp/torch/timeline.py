@@ -1,0 +1,74 @@
+"""The steps that this rank can go back to, and going back."""
+
+from dataclasses import dataclass, field
+
+from typing import Any
+
+import torch
+
+from ttp.torch.buffers import version
+from ttp.torch.packing import unpack
+from ttp.torch.protected import Protected, Snapshot
+
+
+@dataclass
+class Point:
+    """The replicated state at the start of a step."""
+
+    light: Snapshot
+    bulk: list[torch.Tensor]
+    versions: int
+    inexact: str
+    copy: Snapshot | None = field(default=None, repr=False)
+    updated: bool = False  # or about to be
+
+    @property
+    def bulk_changed(self) -> bool:
+        return self.updated or sum(map(version, self.bulk)) != self.versions
+
+    @property
+    def reachable(self) -> bool:
+        return self.copy is not None or not self.bulk_changed
+
+
+class Timeline:
+    def __init__(self, protected: Protected, copy_limit: int) -> None:
+        self.points: dict[int, Point] = {}
+        self._protected, self._copy_limit = protected, copy_limit
+
+    def mark(self, step: int, inexact: str = "") -> Point:
+        light = self._protected.light()
+        bulk = self._protected.bulk(light)
+        self.points[step] = Point(light, bulk, sum(map(version, bulk)), inexact or self._protected.inexact())
+        return self.points[step]
+
+    def keep_only(self, step: int) -> None:
+        self.points = {step: self.points[step]}
+
+    def take_copy(self, step: int) -> None:
+        """In host memory, if it is within the limit."""
+        if sum(tensor.nbytes for tensor in self.points[step].bulk) > self._copy_limit:
+            return
+        full = self._protected.full()
+        if sum(len(packed.blob) + sum(t.nbytes for t in packed.large) for packed in full.values()) <= self._copy_limit:
+            self.points[step].copy = {name: packed.cloned() for name, packed in full.items()}
+
+    def reachable(self) -> tuple[int, ...]:
+        return tuple(step for step, point in self.points.items() if point.reachable)
+
+    def go_back(self, step: int) -> None:
+        point = self.points[step]
+        self.keep_only(step)
+        if point.bulk_changed and point.copy:
+            # Loading may adopt the tensors that it is given, and the copy must outlast a failure here.
+            self._protected.load_full({name: packed.cloned() for name, packed in point.copy.items()})
+        else:
+            self._protected.load_light(point.light)
+        self.mark(step, point.inexact)
+
+    def states_at(self, step: int) -> dict[str, Any]:
+        """Without going back, so that an object that cannot load its state does not cost the checkpoint."""
+        point, parts = self.points[step], self._protected.replicated
+        if point.bulk_changed and point.copy:
+            return {name: unpack(packed) for name, packed in point.copy.items()}
+        return {name: parts[name].state_with(unpack(packed)) for name, packed in point.light.items()}

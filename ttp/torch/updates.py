@@ -1,0 +1,77 @@
+"""Watches optimizers, so that the gate comes just before a step's first update."""
+
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ttp.errors import UsageError
+from ttp.torch import parts
+from ttp.torch.protected import Protected
+
+
+class Updates:
+    def __init__(self, protected: Protected, gate: Callable[[], None]) -> None:
+        self._gate = gate
+        self._protected = {id(part.target) for part in protected.optimizers}
+        self._weights = {id(parameter) for model in protected.models.values() for parameter in model.parameters()}
+        self._weights |= {id(parameter) for part in protected.optimizers for parameter in part.parameters()}
+        # Such an object may hold an optimizer, as wrappers like Lookahead do.
+        self._may_be_wrapped = any(type(part) is parts.Part for part in protected.named.values())
+        closed = [part.target for part in protected.named.values() if type(part) is parts.Closed]
+        self._schedulers: list[LRScheduler] = [target for target in closed if isinstance(target, LRScheduler)]
+        self._in_block = False
+        self._running = 0
+        self._done: set[int] = set()
+        self._epochs: list[int] = []
+        self._stepped_last_time = [False] * len(self._schedulers)
+        self._hooks = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
+
+    @property
+    def all_done(self) -> bool:
+        return bool(self._done) and not self._running and self._done >= self._protected
+
+    def enter_block(self) -> None:
+        self._in_block, self._running, self._done = True, 0, set()
+        self._epochs = self._current_epochs()
+
+    def leave_block(self, *, whole: bool) -> None:
+        self._in_block = False
+        if whole:
+            self._stepped_last_time = [now != was for now, was in zip(self._current_epochs(), self._epochs, strict=True)]
+
+    def catch_up_schedulers(self) -> None:
+        """Does what the rest of the block usually does, for a last checkpoint."""
+        states = zip(self._schedulers, self._current_epochs(), self._epochs, self._stepped_last_time, strict=True)
+        for scheduler, now, was, usually in states:
+            if usually and now == was:
+                scheduler.step()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _current_epochs(self) -> list[int]:
+        return [getattr(scheduler, "last_epoch", 0) for scheduler in self._schedulers]
+
+    def _concerns(self, optimizer: Optimizer) -> bool:
+        if id(optimizer) in self._protected:
+            return True
+        return any(id(parameter) in self._weights for group in optimizer.param_groups for parameter in group["params"])
+
+    def _before(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not self._concerns(optimizer):
+            return
+        name = type(optimizer).__name__
+        if not self._in_block:
+            raise UsageError(f"{name}.step() was called outside `with step:`. Move it inside the block.")
+        if id(optimizer) not in self._protected and not self._running and not self._may_be_wrapped:
+            raise UsageError(f"{name} updates protected weights, but is not protected itself. Pass it to job.protect.")
+        self._gate()
+        self._running += 1
+
+    def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._in_block and self._concerns(optimizer):
+            self._running -= 1
+            self._done.add(id(optimizer))

@@ -1,0 +1,5 @@
+"""Runs in an idle spare."""
+
+
+def warm_up() -> None:
+    pass
