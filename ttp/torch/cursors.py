@@ -93,7 +93,7 @@ class Cursor:
     def _reopen(self, position: Position) -> Iterator[Any]:
         self._generators.restore(position.origin)
         iterator = self._open(position.epoch)
-        collections.deque(itertools.islice(iterator, position.offset), maxlen=0)
+        _consume(iterator, position.offset)
         return iterator
 
     def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
@@ -140,7 +140,13 @@ class _SkippingBatches:
     def __iter__(self) -> Iterator[Any]:
         if self.skip is None:
             return iter(())
-        return itertools.chain([[]] * self.blanks, itertools.islice(self._batches, self.skip, None))
+        return self._from(iter(self._batches), self.skip, self.blanks)
+
+    @staticmethod
+    def _from(batches: Iterator[Any], skip: int, blanks: int) -> Iterator[Any]:
+        _consume(batches, skip)
+        yield from [[]] * blanks
+        yield from batches
 
 
 class IndexCursor(_TaggedCursor):
@@ -158,8 +164,7 @@ class IndexCursor(_TaggedCursor):
         # Empty batches turn the round robin to the right worker. Without workers, one makes the sampler run now.
         batches.skip, batches.blanks = position.offset, position.offset % workers if workers else 1
         iterator = self._open_with(position.epoch, position.origin, position.workers)
-        for _ in range(batches.blanks):
-            next(iterator)
+        _consume(iterator, batches.blanks)
         batches.skip = batches.blanks = 0
         return iterator
 
@@ -177,6 +182,10 @@ class StatefulCursor(_TaggedCursor):
         if not position.count and (obstacle := find_obstacle(state, "data.state_dict()")):
             raise UsageError(f"{obstacle}, which cannot be transferred to another rank. Keep it to plain data.")
         return batch, replace(position, loader_state=dumps(state))
+
+
+def _consume(iterator: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(iterator, count), maxlen=0)
 
 
 def cursor_for(loader: Iterable[Any], generators: Generators) -> Cursor:

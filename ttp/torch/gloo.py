@@ -1,6 +1,7 @@
 """One generation's gloo communicator, which can be cut at any moment."""
 
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -17,8 +18,11 @@ from ttp.processor import Store
 from ttp.torch.pending import Pending, in_background
 from ttp.wire.sockets import connections
 
-_CLOSE_LIMIT_S = 1
+_CLOSE_LIMIT_S = 0.025  # gloo never closes a socket whose next message is for a buffer that is gone
 _LAST_WRITE_S = 0.01  # for gloo's workers to finish with a chunk that had already arrived
+
+# A forked data loader would crash if it collected a cut communicator, whose threads it does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class RendezvousStore(dist.Store):
@@ -52,6 +56,7 @@ class Communicator:
         self._rendezvous = RendezvousStore(store, f"{name}/", size, timeout)
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._outstanding: set[Pending] = set()
+        self._exchanging: list[Any] = []
 
     def connect(self) -> None:
         self.group = self.run(self._form).result()
@@ -75,10 +80,9 @@ class Communicator:
         return group
 
     def issue(self, operation: str, *args: Any, **kwargs: Any) -> Any:
-        group = self.group
-        if self.is_cut or group is None:
+        if self.is_cut or self.group is None:
             raise _cut_error()
-        return getattr(group, operation)(*args, **kwargs)
+        return getattr(self.group, operation)(*args, **kwargs)
 
     def watch(self, future: "torch.futures.Future[Any]") -> Pending:
         pending = self._track()
@@ -97,8 +101,10 @@ class Communicator:
         """Each tensor comes with the peer's rank. A receiving tensor may be longer than its message."""
         works = [self.issue("recv", [tensor], peer, tag) for tensor, peer in receives]
         works += [self.issue("send", [tensor], peer, tag) for tensor, peer in sends]
+        self._exchanging = works  # After a failure, gloo needs the rest to read up to the end of the stream.
         if works:
             self.run(lambda: [work.wait() for work in works]).result()
+        self._exchanging = []
 
     def _track(self) -> Pending:
         pending = Pending()
@@ -120,7 +126,7 @@ class Communicator:
 
     def dispose(self) -> Pending:
         """In the background, as gloo waits for its workers and one may be stuck."""
-        last_reference, self.group = [self.group], None
+        last_reference, self.group, self._exchanging = [self.group, self._exchanging], None, []
         disposal = Pending()
         in_background(disposal, last_reference.clear)
         return disposal
@@ -142,7 +148,6 @@ def cut(communicators: Sequence[Communicator]) -> None:
     limit = time.monotonic() + _CLOSE_LIMIT_S
     while any(_inode(descriptor) == inode for descriptor, inode in still_open.items()) and time.monotonic() < limit:
         time.sleep(0.0002)
-    if time.monotonic() >= limit: print("LIMIT", os.environ["RANK"], [(d,i) for d,i in still_open.items() if _inode(d)==i], len(still_open), flush=True); os.system("ss -tanpe | grep -E 'ino:(%s) '" % "|".join(map(str,still_open.values())))
     deadline = time.monotonic() + _LAST_WRITE_S
     for communicator in communicators:
         communicator.abandon(deadline)

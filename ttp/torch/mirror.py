@@ -78,8 +78,7 @@ class Mirror:
 
     def reset(self) -> None:
         """Back to what a replacement starts with."""
-        if self._capacity != _FIRST_CAPACITY:
-            self._make_room(_FIRST_CAPACITY)
+        self._make_room(_FIRST_CAPACITY)
 
     def copies(self) -> tuple[PrivateCopy, ...]:
         return tuple(PrivateCopy(owner, step, note.exact) for (owner, step), note in self.notes.items())
