@@ -1,0 +1,133 @@
+"""Times recovery for ttp and its peers, interleaved in one run: from a fault until all four ranks commit a step.
+
+It moves into a network namespace with only loopback, because torchft and torchrun listen on every interface.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from models import MODELS
+
+HERE = Path(__file__).resolve().parent
+RANKS = 4
+TORCHRUN_FLAGS = f"--nproc-per-node={RANKS} --standalone --local-addr=127.0.0.1 --monitor-interval=0.01"
+RESTARTING = f"{TORCHRUN_FLAGS} --max-restarts=3"
+PLAIN = f"-m torch.distributed.run {TORCHRUN_FLAGS} train_torchrun.py"
+SYSTEMS = {
+    "ttp": f"-m ttp run --nproc-per-node={RANKS} train_ttp.py",
+    "torchft": "supervise_torchft.py",
+    "torchrun-fork": f"forking_torchrun.py {RESTARTING} --start-method=fork --run-path train_torchrun.py --checkpoint",
+    "torchrun": f"-m torch.distributed.run {RESTARTING} train_torchrun.py --checkpoint",
+}
+TRIAL_LIMIT_S = 90
+
+
+@dataclass(frozen=True)
+class Trial:
+    recovery_s: float
+    step_s: float
+    weights: set[str]
+
+
+def run_trial(command: str, model: str, fault: str, victim: int) -> Trial | None:
+    """None if the job did not finish."""
+    with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("w+") as log:
+        trial = {"BENCH_DIR": directory, "BENCH_MODEL": model, "BENCH_FAULT": fault, "BENCH_VICTIM": str(victim)}
+        common = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TTP_RUN_DIR": f"{directory}/run"}
+        environment = os.environ | trial | common
+        process = psutil.Popen([sys.executable, *command.split()], cwd=HERE, env=environment, stdout=log, stderr=log)
+        try:
+            process.wait(TRIAL_LIMIT_S)
+        except psutil.TimeoutExpired:
+            for started in [*process.children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    started.kill()
+        path = Path(directory, "events")
+        result = measure([line.split() for line in path.read_text().splitlines()] if path.exists() else [])
+        if result is None:
+            log.seek(0)
+            print(log.read()[-2000:], file=sys.stderr)
+        return result
+
+
+def measure(events: list[list[str]]) -> Trial | None:
+    weights = {rank: value for _, event, rank, value in events if event == "weights"}
+    if len(weights) < RANKS:
+        return None
+    commits = [(float(time), rank, int(step)) for time, event, rank, step in events if event == "commit"]
+    faults = [(float(time), int(step)) for time, event, _, step in events if event == "fault"]
+    fault_s, fault_step = faults[0] if faults else (float("inf"), 0)
+    back = {}
+    for time, rank, step in sorted(commits):
+        if time > fault_s and step >= fault_step:
+            back.setdefault(rank, time - fault_s)
+    before = [time for time, rank, _ in commits if rank == "0" and time < fault_s][2:]
+    step_s = (before[-1] - before[0]) / (len(before) - 1)
+    return Trial(max(back.values(), default=0), step_s, set(weights.values()))
+
+
+def report(model: str, fault: str, trials: dict[str, list[Trial | None]], plain: Trial) -> Table:
+    title = f"{model} model, {fault}; a plain DDP step takes {plain.step_s * 1000:.1f} ms"
+    columns = ("System", "Median s", "Range s", "ttp / this", "Step ms", "Bits of plain DDP", "Finished")
+    table = Table(*columns, title=title, box=box.MARKDOWN)
+    done = {system: [trial for trial in results if trial] for system, results in trials.items()}
+    medians = {system: statistics.median(t.recovery_s for t in results) for system, results in done.items() if results}
+    for system, results in done.items():
+        if not results:
+            table.add_row(system, *"-----", f"0/{len(trials[system])}")
+            continue
+        times = [trial.recovery_s for trial in results]
+        table.add_row(
+            system,
+            f"{medians[system]:.3f}",
+            f"{min(times):.3f}-{max(times):.3f}",
+            f"{medians['ttp'] / medians[system]:.2f}" if "ttp" in medians else "-",
+            f"{statistics.median(trial.step_s for trial in results) * 1000:.1f}",
+            f"{sum(trial.weights == plain.weights for trial in results)}/{len(results)}",
+            f"{len(results)}/{len(trials[system])}",
+        )
+    return table
+
+
+def isolate() -> None:
+    if "BENCH_ISOLATED" not in os.environ:
+        unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {"BENCH_ISOLATED": "1"})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=8)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["small"])
+    parser.add_argument("--faults", nargs="+", choices=["kill", "exception"], default=["kill", "exception"])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    args = parser.parse_args()
+    isolate()
+    for model in args.models:
+        plain = run_trial(PLAIN, model, "none", 0)
+        if plain is None:
+            sys.exit("plain DDP did not finish")
+        trials = defaultdict(lambda: defaultdict(list))
+        for repeat, fault, system in itertools.product(range(args.repeats), args.faults, args.systems):
+            trials[fault][system].append(run_trial(SYSTEMS[system], model, fault, victim=repeat % RANKS))
+        for fault in args.faults:
+            Console(width=110).print(report(model, fault, trials[fault], plain))
+
+
+if __name__ == "__main__":
+    main()

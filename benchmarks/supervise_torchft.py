@@ -1,0 +1,38 @@
+"""Runs a lighthouse, four torchft replicas and a warm standby, which is released as soon as a replica dies."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    address = f"127.0.0.1:{probe.getsockname()[1]}"
+tuning = ["--min_replicas=4", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=300"]
+lighthouse = subprocess.Popen([Path(sys.executable).with_name("torchft_lighthouse"), f"--bind={address}", *tuning])
+environment = os.environ | {"TORCHFT_LIGHTHOUSE": f"http://{address}"}
+command = [sys.executable, Path(__file__).with_name("train_torchft.py")]
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+waiting = [subprocess.Popen(command, env=environment, text=True, **pipes) for _ in range(5)]
+for process in waiting:
+    process.stdout.readline()
+running = {}
+
+
+def release(rank: int) -> None:
+    process = waiting.pop()
+    print(rank, file=process.stdin, flush=True)
+    running[process.pid] = rank, process
+
+
+try:
+    for rank in range(4):
+        release(rank)
+    while running:
+        pid, status = os.wait()
+        rank, _ = running.pop(pid)
+        if status:
+            release(rank)
+finally:
+    for process in [lighthouse, *waiting, *(process for _, process in running.values())]:
+        process.kill()

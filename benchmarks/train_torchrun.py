@@ -1,0 +1,35 @@
+"""Plain DDP. With --checkpoint, rank 0 saves after every step and a restart resumes from that."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import workload
+
+rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+# Without the prefix, restarted ranks read the addresses of the previous round.
+store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+net, optimizer = workload.build()
+path, first = workload.DIRECTORY / "checkpoint", 0
+if path.exists():
+    saved = torch.load(path)
+    net.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    first = saved["next"]
+model = DistributedDataParallel(net)
+for step in range(first, workload.STEPS):
+    workload.forward_and_backward(model, step, rank)
+    optimizer.step()
+    optimizer.zero_grad()
+    workload.note("commit", rank, step)
+    if rank == 0 and "--checkpoint" in sys.argv:
+        torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict(), "next": step + 1}, f"{path}.new")
+        os.replace(f"{path}.new", path)
+workload.note_result(net, rank)
+dist.barrier()
+dist.destroy_process_group()
