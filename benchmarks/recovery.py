@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from models import MODELS
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-from models import MODELS
 
 HERE = Path(__file__).resolve().parent
 RANKS = 4

@@ -6,9 +6,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torchft import Manager, ProcessGroupGloo
-
 import workload
+from torchft import Manager, ProcessGroupGloo
 
 model, optimizer = workload.build()
 store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

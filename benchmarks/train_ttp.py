@@ -1,7 +1,7 @@
+import workload
 from torch.nn.parallel import DistributedDataParallel
 
 import ttp.torch
-import workload
 
 job = ttp.torch.init()
 net, optimizer = workload.build()

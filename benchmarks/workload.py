@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 
 import torch
-from torch import nn
-
 from models import MODELS
+from torch import nn
 
 DIRECTORY = Path(os.environ["BENCH_DIR"])
 MODEL = MODELS[os.environ["BENCH_MODEL"]]

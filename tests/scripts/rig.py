@@ -38,7 +38,7 @@ args = parser.parse_args()
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 now = {"step": -1}
 
-ERRORS = {"raise": RuntimeError, "oom": MemoryError, "lose": ttp.StateLost, "bug": KeyError, "typo": KeyError}
+ERRORS = {"raise": RuntimeError, "oom": MemoryError, "lose": ttp.StateLost, "bug": KeyError}
 
 
 def reach(place):
@@ -135,6 +135,8 @@ def make_loader():
     common = {"batch_size": 4, "num_workers": args.workers}
     if args.loader == "iterable":
         return DataLoader(Stream(), **common)
+    if args.loader == "stateful-shuffled":
+        return StatefulDataLoader(Samples(), shuffle=True, **common)
     if args.loader == "shuffled":
         return DataLoader(Samples(), shuffle=True, **common)
     if args.loader == "seeded":
@@ -171,6 +173,7 @@ def train(batches):
         work = dist.all_reduce(logged, async_op=True)
         reach("logging")
         work.wait()
+        print(f"logged {now['step']} {logged.item()!r}")
     if "best" in args.features:
         shared["best"] = min(shared["best"], logged.item())
     if "local-sum" in args.features:
@@ -206,6 +209,10 @@ def evaluate():
     model.train()
 
 
+def buckets():
+    return [[list(p.shape) for p in bucket.parameters()] for bucket in model.reducer._get_zeros_like_grad_buckets()]
+
+
 def digest(value):
     if isinstance(value, torch.Tensor):
         return hashlib.sha256(value.detach().contiguous().numpy().tobytes()).hexdigest()[:16]
@@ -215,7 +222,7 @@ def digest(value):
 
 
 if args.plain:
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", f"file://{args.out}/store", rank=RANK, world_size=WORLD_SIZE)
 else:
     job = ttp.torch.init(copy_limit=args.copy_limit)
 with (args.out / f"pids-{RANK}").open("a") as pids:
@@ -245,7 +252,7 @@ optimizer = Optimizer(groups)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled="scaler" in args.features)
 seen, shared = {"indices": []}, {"best": 1e3}
-loader = make_loader()
+loader, first_buckets = make_loader(), buckets()
 
 if args.plain:
     batches = plain_batches(loader)
@@ -272,9 +279,9 @@ now["step"] = args.steps
 reach("export")
 parts = {"model": model.module, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 result = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "shared": shared}
+result["buckets"] = [first_buckets, buckets()]
 result["next draws"] = [torch.rand(1).item(), np.random.rand(), random.random()]
 (args.out / f"result-{RANK}.json").write_text(json.dumps(digest(result)))
 if args.plain:
     dist.barrier()
-    os._exit(0)  # Stock gloo sometimes aborts while the interpreter shuts down.
 dist.destroy_process_group()

@@ -12,7 +12,7 @@ import grpc
 from ttp.agent.linux import describe_exit
 from ttp.agent.pool import Pool, Worker
 from ttp.agent.spec import NodeSpec
-from ttp.core.messages import LauncherHello, Lost, Notice, Outcome, Refusal, Replace, StopRequest
+from ttp.core.messages import DISCONNECTED, LauncherHello, Lost, Notice, Outcome, Refusal, Replace, StopRequest
 from ttp.errors import ControllerLost, TtpError, UsageError
 from ttp.storage.run_dir import RunDir
 from ttp.wire.channel import CLIENT_OPTIONS, CONNECT_TIMEOUT_S, LAUNCHER_METHOD, Identity, unreachable
@@ -138,6 +138,10 @@ class Launcher:
                 await self._wait_for_ranks(_EXIT_GRACE_S)
             self._pool.signal_ranks(self._stop_signal)
             await self._wait_for_ranks(self._spec.shutdown_timeout_s)
+            for worker in self._failed:  # The controller may have ended the job on seeing the connection close.
+                vague, code = f"rank {worker.rank} {DISCONNECTED}", worker.exit_code or 0
+                if outcome.failure == vague:
+                    culprit, outcome = worker, replace(outcome, failure=f"rank {worker.rank} {describe_exit(code)}")
         if culprit and culprit.rank is not None and not outcome.traceback and not self.interrupted:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 message = json.loads(self._spec.error_file(culprit.rank).read_text())["message"]

@@ -53,6 +53,7 @@ class Pool:
         worker = self._spares.pop(0) if self._spares else await self._fork()
         worker.rank, worker.incarnation = rank, incarnation
         self.ranks[rank] = worker
+        self._changed.set()
         spec = self._spec
         spec.error_file(rank).unlink(missing_ok=True)
         worker.tell(environment | spec.rank_environment(rank, incarnation), start=True)

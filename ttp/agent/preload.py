@@ -2,26 +2,31 @@
 
 import ast
 import contextlib
+import enum
 import importlib
 import os
 import re
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
-from unittest import mock
 
 from ttp.agent.spec import RANK_VARIABLES, Program
 
-# Every optimizer imports the first of these, which takes longer than torch itself.
-_COMPANIONS = {"torch": ("torch._dynamo", "torch.nn.parallel", "torch.utils.data", "numpy.random")}
-_CHANGES_ENVIRONMENT = re.compile(
-    r"environ\[.*\] *\|?= |environ\.(setdefault|update|pop)\b|putenv|dotenv\(|monkey\.|monkey_patch"
-)
+# Imported later, on first use. Every optimizer needs torch._dynamo, which takes longer than torch itself.
+_COMPANIONS = {"torch": ("torch._dynamo", "numpy.random"), "numpy": ("numpy.random",), "ttp": ("ttp.processor",)}
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class Change(enum.Enum):
+    """Code that may affect the imports after it."""
+
+    ENVIRONMENT = re.compile(r"environ\[.*\] *\|?= |environ\.(setdefault|update|pop)\b|putenv|dotenv\(|monkey[._]")
+    SEARCH_PATH = re.compile(r"sys\.path\b")
 
 
 class NotShareable(Exception):
-    """Importing this module did something that each rank must do for itself."""
+    """An import did something that each rank must do for itself. The argument counts the imports before it."""
 
 
 def import_root(program: Program) -> str:
@@ -29,17 +34,25 @@ def import_root(program: Program) -> str:
     return os.path.dirname(os.path.realpath(program.target)) if program.kind == "script" else os.getcwd()
 
 
-def preload(program: Program, limit: int) -> None:
-    """Imports the program's first `limit` libraries. `NotShareable` carries the limit to start afresh with."""
+def libraries(program: Program) -> Iterator[str]:
+    """Those that are safe to import early, in order. The program's own modules are read and never run."""
     if program.kind == "executable":
         return
-    root, seen = import_root(program), set[Path]()
-    if program.kind == "script":
-        found = _scan(Path(program.target), root, seen)
-    else:
-        found = _follow(f"{program.target}.__main__", root, seen)
-    for index, name in enumerate(found):
-        if name is None or index == limit:
+    reader = _Reader([import_root(program), *sys.path])
+    files = [Path(program.target)] if program.kind == "script" else reader.files(f"{program.target}.__main__")
+    shadowed = False
+    for found in (found for file in files for found in reader.scan(file)):
+        if found is Change.ENVIRONMENT:
+            return
+        if isinstance(found, Change):
+            shadowed = True
+        elif not shadowed or found.partition(".")[0] in _COMPANIONS:
+            yield found
+
+
+def preload(program: Program, limit: int) -> None:
+    for index, name in enumerate(libraries(program)):
+        if index == limit:
             return
         # If this fails, the program will meet the error itself and report it in its own way.
         with _watching_for_ranks() as reads, contextlib.suppress(Exception, SystemExit):
@@ -50,56 +63,69 @@ def preload(program: Program, limit: int) -> None:
             raise NotShareable(index)
 
 
-def _scan(file: Path, root: str, seen: set[Path]) -> Iterator[str | None]:
-    """Libraries in the order of their import. None marks code that may configure the imports after it."""
-    if file in seen:
-        return
-    seen.add(file)
-    try:
-        statements = ast.parse(file.read_bytes()).body
-    except (OSError, SyntaxError, ValueError):
-        yield None
-        return
-    for statement in statements:
-        match statement:
-            case ast.Import(names):
-                for alias in names:
-                    yield from _follow(alias.name, root, seen)
-            case ast.ImportFrom(module, names, level):
-                base = str(file.parents[level - 1]) if level else root
-                if module:
-                    yield from _follow(module, base, seen)
-                for alias in names:
-                    yield from _follow(f"{module}.{alias.name}" if module else alias.name, base, seen, library=False)
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                pass
-            case _ if _CHANGES_ENVIRONMENT.search(ast.unparse(statement)):
-                yield None
+class _Reader:
+    def __init__(self, path: list[str]) -> None:
+        self._path = path
+        self._seen: set[Path] = set()
 
+    def files(self, name: str, search: list[str] | None = None) -> list[Path]:
+        """Those that importing the name would run, outermost package first."""
+        search, files = search or self._path, []
+        for part in name.split("."):
+            if (spec := PathFinder.find_spec(part, search)) is None:
+                break
+            files += [Path(spec.origin)] if spec.origin else []
+            search = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ())
+        return files
 
-def _follow(name: str, root: str, seen: set[Path], *, library: bool = True) -> Iterator[str | None]:
-    """The program's own modules are read and never run: they may depend on the rank in any way."""
-    search, spec = [root], None
-    for part in name.split("."):
-        found: ModuleSpec | None = PathFinder.find_spec(part, search)
-        if found is None or (spec is None and found.origin is None and PathFinder.find_spec(part)):
-            break
-        spec, search = found, list(found.submodule_search_locations or ())
-        if spec.origin and spec.origin.endswith(".py") and part != "ttp":
-            yield from _scan(Path(spec.origin), root, seen)
-    if library and (spec is None or name.partition(".")[0] == "ttp") and not name.endswith(".__main__"):
-        yield name
+    def scan(self, file: Path) -> Iterator[str | Change]:
+        if file in self._seen or file.suffix == ".so" or file == Path(__file__).parents[1] / "__init__.py":
+            return
+        self._seen.add(file)
+        try:
+            statements = ast.parse(file.read_bytes()).body
+        except (OSError, SyntaxError, ValueError):
+            yield Change.ENVIRONMENT
+            return
+        for statement in statements:
+            match statement:
+                case ast.Import(names):
+                    for alias in names:
+                        yield from self._follow(alias.name, [])
+                case ast.ImportFrom(str(module), names, 0):
+                    yield from self._follow(module, [alias.name for alias in names])
+                case ast.ImportFrom(module, names, level):
+                    for alias in names:
+                        name = f"{module}.{alias.name}" if module else alias.name
+                        for sibling in self.files(name, [str(file.absolute().parents[level - 1])]):
+                            yield from self.scan(sibling)
+                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                    pass
+                case _:
+                    yield from (change for change in Change if change.value.search(ast.unparse(statement)))
+
+    def _follow(self, name: str, members: list[str]) -> Iterator[str | Change]:
+        top, files = name.partition(".")[0], self.files(name)
+        if top == "ttp" or top in sys.stdlib_module_names or (files and _INSTALLED.intersection(files[0].parts)):
+            yield name
+            return
+        for file in [*files, *(file for member in members for file in self.files(f"{name}.{member}"))]:
+            yield from self.scan(file)
 
 
 @contextlib.contextmanager
 def _watching_for_ranks() -> Iterator[list[str]]:
     reads: list[str] = []
-    original = type(os.environ).__getitem__
+    kind = type(os.environ)
+    original = kind.__getitem__
 
     def watched(environment: "os._Environ[str]", name: str) -> str:
         if name in RANK_VARIABLES:
             reads.append(name)
         return original(environment, name)
 
-    with mock.patch.object(type(os.environ), "__getitem__", watched):
+    kind.__getitem__ = watched  # type: ignore[method-assign]
+    try:
         yield reads
+    finally:
+        kind.__getitem__ = original  # type: ignore[method-assign]

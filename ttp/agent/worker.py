@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import runpy
+import signal
 import socket
 import sys
 import traceback
@@ -13,6 +14,7 @@ from types import TracebackType
 from ttp.agent import linux
 from ttp.agent.preload import import_root
 from ttp.agent.spec import Program
+from ttp.errors import TtpError
 
 
 def run(launcher: socket.socket, program: Program, launcher_pid: int) -> None:
@@ -32,6 +34,7 @@ def run(launcher: socket.socket, program: Program, launcher_pid: int) -> None:
         os._exit(1)
     sys.argv = [program.target, *program.arguments]
     if program.kind == "executable":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited.
         os.execvp(program.target, sys.argv)
     sys.path.insert(0, import_root(program))
     sys.excepthook = _record_error
@@ -50,11 +53,10 @@ def _reseed() -> None:
 
 
 def _warm_up() -> None:
-    """Spends a spare's idle time on what would otherwise delay a recovery."""
-    for name in ("ttp.processor.environment", "ttp.torch"):
-        if module := sys.modules.get(name):
-            with contextlib.suppress(Exception):  # It only saves time, and a real problem will be met again.
-                module._warm_up()
+    """If the program uses ttp, an idle spare can get the TLS handshake out of the way."""
+    if environment := sys.modules.get("ttp.processor.environment"):
+        with contextlib.suppress(TtpError):  # A real problem will be met again.
+            environment.channel()
 
 
 def _record_error(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

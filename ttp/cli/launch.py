@@ -34,7 +34,9 @@ def launch(
 
             address = controller
             if address is None:
-                settings = load_settings(config, run_dir=spec.run_dir, world_size=spec.world_size, strategies=strategies)
+                settings = load_settings(
+                    config, run_dir=spec.run_dir, world_size=spec.world_size, strategies=strategies
+                )
                 address = (await stack.enter_async_context(serve(settings))).address
             split_address(address)
             try:

@@ -99,4 +99,6 @@ def _explain(problem: Any) -> str:
     places = f"--{name.replace('_', '-')}, TTP_{name.upper()} or {name} in the configuration file"
     if problem["type"] == "missing":
         return f"{name} is not set. Set {places}."
-    return f"{name}={problem['input']!r} is not valid: {problem['msg'].removeprefix('Value error, ')}. Correct {places}."
+    return (
+        f"{name}={problem['input']!r} is not valid: {problem['msg'].removeprefix('Value error, ')}. Correct {places}."
+    )

@@ -4,7 +4,19 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ttp.core.incident import Incident
-from ttp.core.messages import DISCONNECTED, Action, Fault, Holdings, Lost, Order, Outcome, PrivateTransfer, Replace, Reply, Transfer
+from ttp.core.messages import (
+    DISCONNECTED,
+    Action,
+    Fault,
+    Holdings,
+    Lost,
+    Order,
+    Outcome,
+    PrivateTransfer,
+    Replace,
+    Reply,
+    Transfer,
+)
 from ttp.core.planner import NoPlan, Plan, Survey, plan_repair, plan_save
 from ttp.core.roster import Status
 from ttp.core.state import JobState
@@ -122,7 +134,7 @@ class Recovery:
             member.status = Status.GONE
 
     def _allows(self, strategy: Strategy) -> bool:
-        allowed = strategy.name in self._state.policy.strategies
+        allowed = strategy is SAVE or strategy.name in self._state.policy.strategies  # Good state is never dropped.
         return allowed and self._incident.failures[strategy.name] < strategy.attempts
 
     def _stop(self) -> None:
@@ -241,6 +253,12 @@ class Recovery:
         incident = self._incident
         if incident.suspect is None:
             return
+        held = self._holdings.get(incident.suspect[0])
+        finished = [rank for rank, member in enumerate(self._state.members) if member.status is Status.FINISHED]
+        if finished and held and not held.leaving and not incident.strategy:  # It only found them gone.
+            incident.request, incident.suspect = f"rank {finished[0]} left its script in the middle of training", None
+            self._hopeless = incident.request
+            return
         if incident.strategy != SAVE.name or not incident.error:
             incident.error = incident.suspect
         if incident.strategy:
@@ -289,8 +307,7 @@ class Recovery:
         report = incident.report(state.now_s, SAVE.name if saved else "", recovered=False)
         reasons = [report.cause, self._hopeless]
         if not saved:
-            why = incident.save_error or reason or "the save strategy is not allowed"
-            reasons.append(f"nothing was saved, as {why}")
+            reasons.append(f"nothing was saved, as {incident.save_error or reason}")
         state.commands.append(report)
         failure = "; ".join(dict.fromkeys(filter(None, reasons)))
         state.end(Outcome(failure, report.traceback, self._plan.step if saved else None))

@@ -28,8 +28,3 @@ def channel(run_dir: str | os.PathLike[str] | None = None, controller: str | Non
     directory = RunDir(Path(path))
     address = controller or os.environ.get("TTP_CONTROLLER") or directory.controller_address()
     return connect(address, directory.credentials)
-
-
-def _warm_up() -> None:
-    """Called in a spare."""
-    channel()

@@ -54,7 +54,8 @@ class Link:
         self._current_step = current_step
         self._heartbeat_s = 1.0
         self._term = self._incarnation = 0
-        self._responses: Iterator[bytes] = channel.grpc.stream_stream(RANK_METHOD)(self._requests())
+        method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.grpc.stream_stream(RANK_METHOD)
+        self._responses = method(self._requests())
         first = self._next()
         if first is None or not isinstance(first.body, Welcome):
             self.close()

@@ -251,7 +251,9 @@ class Processor:
         except Exception as error:
             self._send(Reply(delivery.order.number, error=describe(error, self.step)))
         else:
-            self._send(Reply(delivery.order.number, holdings=replace(holdings, leaving=holdings.leaving or self._leaving)))
+            self._send(
+                Reply(delivery.order.number, holdings=replace(holdings, leaving=holdings.leaving or self._leaving))
+            )
 
     def _carry_out(self, delivery: Delivery) -> None:
         try:

@@ -1,6 +1,6 @@
 """The private side of modules: buffers such as batch norm's, and training modes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +13,19 @@ def version(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version)
 
 
+def versions(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(map(version, tensors))
+
+
 class Buffers:
     """Large buffers are mostly constant masks and tables, so they count as replicated until one is seen to change."""
 
     def __init__(self, models: Mapping[str, torch.nn.Module]) -> None:
         named = [pair for name, model in models.items() for pair in model.named_modules(prefix=name)]
         self._modules = [module for _, module in named]
-        self._slots = {f"{path}.{key}": (module._buffers, key) for path, module in named for key in module._buffers}
+        self._slots: dict[str, tuple[dict[str, torch.Tensor | None], str]] = {
+            f"{path}.{key}": (module._buffers, key) for path, module in named for key in module._buffers
+        }
         self._constant = {
             path: version(buffer)
             for path, buffer in self._current().items()
@@ -44,7 +50,12 @@ class Buffers:
         for path, value in note["values"].items():
             self._constant.pop(path, None)
             old = self._get(path)
-            if old is None or value is None or old.is_inference() or (old.shape, old.dtype) != (value.shape, value.dtype):
+            if (
+                old is None
+                or value is None
+                or old.is_inference()
+                or (old.shape, old.dtype) != (value.shape, value.dtype)
+            ):
                 buffers, key = self._slots[path]
                 buffers[key] = value
             else:

@@ -39,8 +39,8 @@ def save(directory: Path, states: Mapping[str, Any], protected: Protected, step:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
-            dcp.save(plain, checkpoint_id=directory, no_dist=True)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as failure:  # type: ignore[attr-defined]
+            dcp.save(plain, checkpoint_id=directory, no_dist=True)
+    except dcp.CheckpointException as failure:
         raise _cause(failure) from None
 
 
@@ -54,8 +54,8 @@ def load(directory: Path, protected: Protected) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
-            dcp.load(tensors, checkpoint_id=directory, no_dist=True)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as failure:  # type: ignore[attr-defined]
+            dcp.load(tensors, checkpoint_id=directory, no_dist=True)
+    except dcp.CheckpointException as failure:
         raise UsageError(f"{directory} cannot be read: {_cause(failure)}. Move it away to use an older one.") from None
     states = {n: unpack(Packed(blob, [tensors[key] for key, _ in entries])) for n, (blob, entries) in structure.items()}
     try:

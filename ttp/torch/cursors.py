@@ -85,7 +85,8 @@ class Cursor:
         for sampler in {id(sampler): sampler for sampler in samplers}.values():
             if sampler is not None and hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        return iter(self._loader)
+        iterator: Iterator[Any] = iter(self._loader)
+        return iterator
 
     def _renew(self) -> None:
         pass

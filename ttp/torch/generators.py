@@ -47,8 +47,12 @@ class Generators:
     """The global generators, the script's module-level ones, and those that can be reached from `roots`."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
-        self._found: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "python": random}
-        self._seen = {id(generator) for generator in self._found.values()} | {id(random._inst)}  # type: ignore[attr-defined]
+        self._found: dict[str, Any] = {
+            "torch": torch.default_generator,
+            "numpy": np.random.mtrand._rand,
+            "python": random,
+        }
+        self._seen = {id(generator) for generator in self._found.values()} | {id(random._inst)}
         self._search_globals("__main__")
         for name, root in roots.items():
             self._search(name, root, _MAX_DEPTH)

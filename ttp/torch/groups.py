@@ -36,7 +36,7 @@ class Interceptor(Protocol):
 
 class StableGroup(dist.ProcessGroup):
     def __init__(self, plane: "DataPlane", ranks: tuple[int, ...], rank: int, timeout: timedelta) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-overload]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self.ranks, self.timeout = ranks, timeout
         self.communicator: Communicator | None = None
         self._plane = plane

@@ -1,22 +1,23 @@
-"""Takes a rank through each step (open, gate, commit), and knows at every moment what it could recover to."""
+"""Takes a rank through each step (begin, gate, commit, advance), and knows at every moment what it could recover to.
+
+In the usual step the gate is the only exchange, and the private state noted there is also that of the next step's
+start. A script for which this does not hold is run carefully: each step starts with an exchange and a copy of the
+state, and ends with another exchange, so that it can be repeated whole.
+"""
 
 import enum
-from collections.abc import Callable
 from dataclasses import replace
 
-from ttp.errors import Interrupted, StateLost, UsageError
+from ttp.errors import Interrupted, StateLost
 from ttp.processor import Holdings, Processor
-from ttp.torch.buffers import version
 from ttp.torch.checks import check_transferable
-from ttp.torch.ddp import Wrappers
-from ttp.torch.feeds import Feed
 from ttp.torch.groups import DataPlane
 from ttp.torch.mirror import Flag, Mirror, Note
-from ttp.torch.protected import Protected, Snapshot
-from ttp.torch.tail import Tail
-from ttp.torch.timeline import Timeline
+from ttp.torch.protected import Protected
+from ttp.torch.tail import Tail, Taint
+from ttp.torch.timeline import Point, Timeline
 
-_LEARNING_STEPS = 2  # What a step's tail does is known when the next opens, and heard by all at that one's gate.
+_LEARNING_STEPS = 2  # What the first step's tail does is known when the second begins.
 _LOST_RESULT = "a collective after the update was lost, and protected state may have depended on its result"
 
 
@@ -27,119 +28,104 @@ class Place(enum.Enum):
 
 
 class Guard:
-    def __init__(
-        self,
-        processor: Processor,
-        plane: DataPlane,
-        protected: Protected,
-        wrappers: Wrappers,
-        feed: Feed,
-        copy_limit: int,
-    ) -> None:
+    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, copy_limit: int) -> None:
         self.timeline = Timeline(protected, copy_limit)
         self.mirror = Mirror(processor.rank, processor.world_size)
         self.place = Place.BEFORE_GATE
         self.step = processor.step  # the one in progress, or just committed
         self.faulted = False
-        self._processor, self._plane, self._protected = processor, plane, protected
-        self._wrappers, self._feed = wrappers, feed
-        self._flags = Flag(0)  # as last agreed by all ranks
+        self._processor, self._plane, self._protected, self._rank = processor, plane, protected, processor.rank
+        self._careful = Flag(0)  # the reasons, as last agreed by all ranks
         self._wants_care = False
         self._learning_until = 0 if processor.replacement else processor.step + _LEARNING_STEPS
+        # Whether private state has ever changed between gate and block's end, or between there and the next step.
         self._tail_drifts = self._gap_drifts = False
-        self._recovered = False
-        self._working = self._copied_for_functions = False
-        self._tail = Tail(processor.rank, self._on_lost_collective)
-        self._before_loss: tuple[Snapshot, int] | None = None
+        self._recovered = self._working = self._functions_due = False
+        self._tail = Tail(self._rank, protected, [], self._on_lost_collective)
+
+    @property
+    def salvageable(self) -> bool:
+        """Whether an error cut the block short after the gate, with no harm done to the state."""
+        return self.place is Place.AFTER_GATE and self.step in self.timeline.points and not self._tail.lost_a_result
+
+    @property
+    def _point(self) -> Point:
+        return self.timeline.points[self.step]
 
     def start(self) -> None:
         """An original rank's first exchange, which is still part of its set-up."""
-        self.mark()
-        self._exchange(self.step, lambda: self.mirror.notes[self._processor.rank, self.step])
-
-    def mark(self, inexact: str = "") -> None:
-        """Notes the state as that at the start of `self.step`."""
-        self.timeline.mark(self.step, inexact)
-        self.mirror.notes[self._processor.rank, self.step] = Note(self._protected.note(), exact=True)
-        self.place, self._working = Place.BEFORE_GATE, False
+        self._mark()
+        self._exchange(self.step)
 
     def resume_at(self, step: int) -> None:
         self.step, self.faulted, self._recovered = step, False, True
-        self._plane.interceptor = self._before_loss = None
+        self._plane.interceptor = None
         self.mirror.keep(range(step, step + 1))
         self.mirror.reset()
-        self.mark()
+        self._mark()
+
+    def begin(self, *, functions_due: bool) -> None:
+        if self._careful or self._recovered:
+            self._exchange(self.step)
+        self._recovered, self._working, self._functions_due = False, True, functions_due
+        self.timeline.keep_only(self.step)
+        self.mirror.keep(range(self.step, self.step + 2))
+        self._protected.feed.commit()
+        if not all(packed.complete for packed in self._point.light.values()) or not self._protected.note_is_complete:
+            for name, part in self._protected.named.items():
+                check_transferable(name, part)
+        if self._careful or functions_due:  # Evaluation often swaps weights in and out.
+            self.timeline.take_copy(self.step)
+
+    def gate(self, *, updating: bool) -> None:
+        """Raises unless this step is to be applied."""
+        if self.place is Place.AFTER_GATE:
+            if updating and self._tail.lost_a_result:
+                raise Interrupted("a collective before this update was lost")
+            return
+        self._protected.wrappers.settle()
+        self._wants_care |= not self._functions_due and self._point.bulk_changed
+        self._protected.gradients_carried = not updating
+        self._note_next(self._protected.note(), drifts=self._tail_drifts or self._gap_drifts)
+        if not self._try_exchange():
+            self._await_verdict()
+        self._processor.begin_update(agreed=True)
+        self.place, self._point.updated = Place.AFTER_GATE, True
+        self._tail = Tail(self._rank, self._protected, self._point.bulk, self._on_lost_collective)
+        self._plane.interceptor = self._tail
+
+    def commit(self) -> None:
+        """At the end of the block. Raises if the step does not count."""
+        self.gate(updating=False)
+        with self._plane.intercepted(None):
+            self._protected.wrappers.settle()
+        if self._careful and not self._tail.lost_a_result:
+            note = self._protected.note()
+            self._tail_drifts |= self._has_drifted(self.step + 1, note)
+            self._note_next(note, drifts=self._gap_drifts)
+            if not self._try_exchange() and self._point.copy:
+                self._await_verdict()
+        self.place = Place.COMMITTED
+        self._processor.finish_update(self.step + 1)
 
     def advance(self) -> None:
         """From a committed step to the start of the next, with no communication."""
         if self.place is not Place.COMMITTED:
             return
         self._plane.interceptor = None
-        tail, rank, previous = self._tail, self._processor.rank, self.timeline.points[self.step]
-        self._wants_care |= not tail.only_logging or (tail.has_results and self._protected.open_ended)
-        self.step += 1
-        tainted = self._undo_lost_results()
-        sent = self.mirror.notes[rank, self.step]
-        self.mark(_LOST_RESULT if tainted else "")
-        if self.mirror.notes[rank, self.step].blob != sent.blob:
-            own = self.mirror.notes[rank, self.step]
-            self.mirror.distrust(self.step)
-            self.mirror.notes[rank, self.step] = own
-            # In a careful step the last note was taken at the block's end, and otherwise at the gate.
-            self._gap_drifts |= bool(self._flags)
-            self._tail_drifts = self._wants_care = True
-        if tainted and (previous.copy or tainted == "bulk"):
-            del self.timeline.points[self.step]
-            self.step -= 1
+        self._wants_care |= self._tail.needs_copy
+        taint = self._tail.contain(self.mirror.notes[self._rank, self.step + 1].blob)
+        if taint is Taint.WEIGHTS or (taint is Taint.UNDONE and self._point.copy):
             self.place = Place.AFTER_GATE
-
-    def begin(self, *, functions_due: bool) -> None:
-        point = self.timeline.points[self.step]
-        for name, packed in point.light.items():
-            if not packed.complete:
-                check_transferable(name, self._protected.replicated[name])
-        if self._flags or self._recovered:
-            self._exchange(self.step, lambda: self.mirror.notes[self._processor.rank, self.step])
-        self._recovered, self._working = False, True
-        self.timeline.keep_only(self.step)
-        self.mirror.keep(range(self.step, self.step + 2))
-        self._feed.commit()
-        self._copied_for_functions = functions_due
-        if self._flags or functions_due:  # Evaluation often swaps weights in and out.
-            self.timeline.take_copy(self.step)
-
-    def gate(self, *, updating: bool) -> None:
-        """Raises unless this step is to be applied."""
-        if self.place is Place.AFTER_GATE:
-            if self._tail.lost_results and updating:
-                raise Interrupted("a collective before this update was lost")
             return
-        point = self.timeline.points[self.step]
-        self._wrappers.settle()
-        self._wants_care |= point.bulk_changed and not self._copied_for_functions
-        self._protected.gradients_carried = not updating
-        self._agree(lambda: self._note(drifts=self._tail_drifts))
-        self._processor.begin_update(agreed=True)
-        self.place, point.updated = Place.AFTER_GATE, True
-        self._tail = self._plane.interceptor = Tail(self._processor.rank, self._on_lost_collective)
-
-    def commit(self) -> None:
-        """At the end of the block. Raises if the step does not count."""
-        self.gate(updating=False)
-        with self._plane.intercepted(None):
-            self._wrappers.settle()
-        if self._flags:
-            at_gate = self.mirror.notes[self._processor.rank, self.step + 1].blob
-            if self._protected.note() != at_gate:
-                self._tail_drifts = self._wants_care = True
-                self.mirror.distrust(self.step + 1)
-            self._agree(lambda: self._note(drifts=self._gap_drifts), only_with_copy=True)
-        self.place = Place.COMMITTED
-        self._processor.finish_update(self.step + 1)
+        self.step += 1
+        note = self._protected.note()
+        self._gap_drifts |= self._has_drifted(self.step, note)
+        self._mark(note, _LOST_RESULT if taint is Taint.UNDONE else "")
 
     def finish(self) -> None:
         """No rank leaves the loop until all have nothing left to repeat."""
-        self._exchange(self.step, lambda: self.mirror.notes[self._processor.rank, self.step])
+        self._exchange(self.step)
         self._processor.finish_update(self.step)
 
     def fail(self, error: BaseException) -> None:
@@ -147,27 +133,13 @@ class Guard:
             self.timeline.points.clear()
         if self.place is Place.AFTER_GATE and not self.faulted:
             self._wants_care = True  # Should it happen again, the step can then be repeated.
-        if not self.faulted or isinstance(error, StateLost):
-            self.faulted = True
-            self._processor.report_fault(error)
-
-    def excuse_collectives(self) -> None:
-        """For the script's code after a failed block. Whatever that does to protected state is rolled back."""
-        self._plane.interceptor = Tail(self._processor.rank, lambda error: True)
-
-    def leave(self) -> None:
-        self._plane.interceptor = None
-
-    @property
-    def salvageable(self) -> bool:
-        """Whether an error cut the block short after the gate, with no harm done to the state."""
-        point = self.timeline.points.get(self.step)
-        return self.place is Place.AFTER_GATE and point is not None and not self._tail.lost_results
+        self._report(error)
+        # The script's code after the block still runs. What that does to protected state is rolled back.
+        self._plane.interceptor = Tail(self._rank, self._protected, [], lambda error: True)
 
     def holdings(self, seen_by_processor: Holdings) -> Holdings:
         self.advance()
-        points = self.timeline.points
-        steps = self.timeline.reachable()
+        points, steps = self.timeline.points, self.timeline.reachable()
         return replace(
             seen_by_processor,
             steps=steps,
@@ -176,53 +148,52 @@ class Guard:
             inexact=points[max(steps)].inexact if steps else "",
         )
 
-    def _note(self, *, drifts: bool) -> Note:
-        could_repeat = Flag.LEARNING in self._flags and self.timeline.points[self.step].copy is not None
-        return Note(self._protected.note(), exact=not (drifts or could_repeat))
+    def _mark(self, note: bytes | None = None, inexact: str = "") -> None:
+        self.timeline.mark(self.step, inexact)
+        self.mirror.notes[self._rank, self.step] = Note(note or self._protected.note(), exact=True)
+        self.place, self._working = Place.BEFORE_GATE, False
 
-    def _exchange(self, step: int, note: Callable[[], Note]) -> None:
-        own = Flag.CAREFUL * (self._wants_care or Flag.CAREFUL in self._flags)
-        own |= Flag.LEARNING * (self.step < self._learning_until)
-        heard = self.mirror.exchange(self._plane.world, step, note(), Flag(own), self._protected.digest())
-        if Flag.DIVERGED in heard:
-            self._protected.diverge()
-            again = replace(note(), blob=self._protected.note())
-            heard = self.mirror.exchange(self._plane.world, step, again, Flag(own), 0)
-        self._flags = heard
+    def _note_next(self, note: bytes, *, drifts: bool) -> None:
+        could_repeat = Flag.LEARNING in self._careful and self._point.copy is not None
+        self.mirror.notes[self._rank, self.step + 1] = Note(note, exact=not (drifts or could_repeat))
 
-    def _agree(self, note: Callable[[], Note], *, only_with_copy: bool = False) -> None:
-        """If any rank got through this exchange, all go on."""
-        try:
-            self._exchange(self.step + 1, note)
-        except UsageError:
-            raise
-        except Exception as error:
-            if (self._processor.rank, self.step + 1) not in self.mirror.notes:
-                self.mirror.notes[self._processor.rank, self.step + 1] = note()
-            self.faulted = True
-            self._processor.report_fault(error)
-            no_way_back = only_with_copy and self.timeline.points[self.step].copy is None
-            if not no_way_back and not self._processor.wait_at_gate():
-                raise Interrupted("the step was abandoned") from None
-
-    def _on_lost_collective(self, error: Exception) -> bool:
-        self.faulted = True
-        self._processor.report_fault(error)
-        point = self.timeline.points[self.step]
-        if self.place is Place.AFTER_GATE and point.copy:
-            return False  # Repeating the step gives the true result.
-        if self._before_loss is None:
-            self._before_loss = self._protected.light(), sum(map(version, point.bulk))
+    def _has_drifted(self, step: int, note: bytes) -> bool:
+        if note == self.mirror.notes[self._rank, step].blob:
+            return False
+        self.mirror.distrust(step)
+        self._wants_care = True
         return True
 
-    def _undo_lost_results(self) -> str:
-        """Says what a made-up result may have reached: "bulk", "light" or nothing. The second is put back."""
-        before, self._before_loss = self._before_loss, None
-        if before is None or not self._tail.lost_results:
-            return ""
-        light, versions = before
-        if sum(map(version, self.timeline.points[self.step - 1].bulk)) != versions:
-            return "bulk"
-        suspects = {name: packed for name, packed in light.items() if self._protected.replicated[name].open_ended}
-        self._protected.load_light(suspects)
-        return "light" if self._protected.open_ended else ""
+    def _exchange(self, step: int) -> None:
+        self._wants_care |= Flag.CAREFUL in self._careful
+        flags = Flag(Flag.CAREFUL * self._wants_care | Flag.LEARNING * (self.step < self._learning_until))
+        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest())
+        if Flag.DIVERGED in heard:
+            self._protected.diverge()
+            notes = self.mirror.notes
+            notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
+            heard = self.mirror.exchange(self._plane.world, step, flags, 0)
+        self._careful = heard
+
+    def _try_exchange(self) -> bool:
+        try:
+            self._exchange(self.step + 1)
+        except Exception as error:
+            self._report(error)
+            return False
+        return True
+
+    def _await_verdict(self) -> None:
+        """If any rank got through the exchange, all go on."""
+        if not self._processor.wait_at_gate():
+            raise Interrupted("the step was abandoned")
+
+    def _on_lost_collective(self, error: Exception) -> bool:
+        self._report(error)
+        # With a copy, repeating the step gives the true result. Outside the block, nothing would catch the error.
+        return self.place is Place.COMMITTED or not self._point.copy
+
+    def _report(self, error: BaseException) -> None:
+        if not self.faulted or isinstance(error, StateLost):
+            self.faulted = True
+            self._processor.report_fault(error)

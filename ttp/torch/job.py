@@ -103,14 +103,14 @@ class Job:
         generators = Generators({"data": data, **models})
         feed = feed_for(data, self.rank, generators)
         protected = Protected(self._replicated, self._per_rank, wrappers, generators, feed)
-        guard = Guard(processor, plane, protected, wrappers, feed, self._copy_limit)
+        guard = Guard(processor, plane, protected, self._copy_limit)
         record = b""
         if isinstance(recorder, Recorder):
             check_nothing_left_out(named, wrappers)
             record = recorder.seal(protected.bulk(protected.light()))
             self._resume(protected)
             guard.start()
-        loop = Loop(processor, plane, protected, feed, guard)
+        loop = Loop(processor, plane, protected, guard)
         everyone = ReplicaGroup(tuple(range(self.world_size)), count=self.world_size)
         processor.start([everyone], has_private_state=True, setup_record=record)
         return loop.run(total, accumulate, self._periodic)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ttp.errors import ControllerLost, TtpError, UsageError
 from ttp.processor import Processor
-from ttp.torch.feeds import Feed
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard, Place
 from ttp.torch.handlers import Handlers
@@ -19,8 +18,8 @@ _MAYBE_TRANSIENT = (RuntimeError, MemoryError, OSError, TtpError)
 
 
 class Loop:
-    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, feed: Feed, guard: Guard) -> None:
-        self._processor, self._plane, self._feed, self._guard = processor, plane, feed, guard
+    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, guard: Guard) -> None:
+        self._processor, self._plane, self._feed, self._guard = processor, plane, protected.feed, guard
         self._updates = Updates(protected, lambda: guard.gate(updating=True))
         self._handlers = Handlers(processor, plane, protected, guard, self._updates)
 
@@ -54,7 +53,7 @@ class Loop:
                     raise UsageError(f"step {index} was never entered. Put its work, or `pass`, under `with step:`.")
         finally:
             self._updates.close()
-            guard.leave()
+            self._plane.interceptor = None
 
     def _leave_block(self, error: BaseException | None) -> bool:
         self._updates.leave_block(whole=error is None)
@@ -66,7 +65,6 @@ class Loop:
                 error = raised
         if isinstance(error, Exception):
             self._fail(error)
-            self._guard.excuse_collectives()
         return False
 
     def _fail(self, error: Exception) -> None:

@@ -42,9 +42,9 @@ class Mirror:
         self._hears_everyone = len(offsets) == world_size - 1
         self._make_room(_FIRST_CAPACITY)
 
-    def exchange(self, world: Communicator, step: int, note: Note, flags: Flag, digest: int) -> Flag:
-        """Returns only if all ranks have come this far. It raises on some ranks and not on others, at times."""
-        self.notes[self._rank, step] = note
+    def exchange(self, world: Communicator, step: int, flags: Flag, digest: int) -> Flag:
+        """Sends this rank's note for `step`. Returns only if all ranks have come this far, yet may raise on some."""
+        note = self.notes[self._rank, step]
         size = len(note.blob)
         fitting = note.blob if size <= self._capacity else b""
         message = bytearray(_HEADER.pack(step, size, flags, digest, note.exact) + fitting)
@@ -64,7 +64,7 @@ class Mirror:
             heard, largest = _agree(world, heard, largest)
         if largest > self._capacity:
             self._make_room(2 * largest)
-            return self.exchange(world, step, note, flags, digest)
+            return self.exchange(world, step, flags, digest)
         return heard
 
     def distrust(self, step: int) -> None:

@@ -1,6 +1,7 @@
 """How each kind of protected object gives up and takes back its state."""
 
 import collections
+import math
 from collections.abc import MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ class Part:
 
     def load_light(self, state: Any) -> None:
         self.load(state)
+
+    def is_suspect(self) -> bool:
+        """Whether the NaN that stood in for a lost result may have had an effect on it."""
+        return self.open_ended
 
     def state_with(self, light: Any) -> Any:
         """The whole state as it was when `light` was taken."""
@@ -86,6 +91,10 @@ class Optimizer(Closed):
     def load_light(self, state: Any) -> None:
         for group, settings in zip(self.target.param_groups, state, strict=True):
             group.update(settings)
+
+    def is_suspect(self) -> bool:
+        settings = (value for group in self.target.param_groups for value in group.values())
+        return any(isinstance(value, float | torch.Tensor) and math.isnan(value) for value in settings)
 
     def state_with(self, light: Any) -> Any:
         self.load_light(light)

@@ -1,5 +1,6 @@
 """All of a rank's protected state, in its two kinds: replicated and private."""
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -46,7 +47,8 @@ class Protected:
             name for name, part in replicated.items() if part.open_ended and not pack(part.state()).large
         ]
         self._buffers = Buffers(self.models)
-        self._generators, self._feed = generators, feed
+        self._generators, self.feed, self.wrappers = generators, feed, wrappers
+        self.note_is_complete = True
 
     def light(self) -> Snapshot:
         return {name: pack(part.light_state()) for name, part in self.replicated.items()}
@@ -82,21 +84,24 @@ class Protected:
     def note(self) -> bytes:
         """The private state."""
         carried = self.gradients_carried and self._gradient_bytes() <= _MAX_CARRIED_GRADIENT_BYTES
-        return dumps(
+        packed = pack(
             {
                 "generators": self._generators.note(),
                 "buffers": self._buffers.note(),
-                "data": self._feed.position(),
+                "data": self.feed.position(),
                 "objects": {name: self.named[name].state() for name in sorted(self._private_names)},
                 "gradients": [parameter.grad for parameter in self._trained] if carried else None,
-            }
+            },
+            small_bytes=math.inf,
         )
+        self.note_is_complete = packed.complete
+        return packed.blob
 
     def restore_note(self, blob: bytes) -> None:
         note = loads(blob)
         self._generators.restore(note["generators"])
         self._buffers.restore(note["buffers"])
-        self._feed.seek(note["data"])
+        self.feed.seek(note["data"])
         self._private_names.update(note["objects"])
         for name, state in note["objects"].items():
             self.named[name].load(state)
@@ -106,7 +111,7 @@ class Protected:
 
     def follow_data_position(self, peer_note: bytes) -> None:
         """For a rank whose own note is lost: it should at least not start its data again."""
-        self._feed.seek(loads(peer_note)["data"])
+        self.feed.seek(loads(peer_note)["data"])
 
     def inexact(self) -> str:
         """Why going back to the present moment would not be exact."""
@@ -114,7 +119,7 @@ class Protected:
             gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
             if all(gradient.isfinite().all() for gradient in gradients):  # or a GradScaler has rejected them
                 return "gradients summed over several steps were lost (use accumulate= to sum within one)"
-        return self._feed.inexact()
+        return self.feed.inexact()
 
     def _gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._trained if parameter.grad is not None)

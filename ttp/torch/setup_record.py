@@ -34,7 +34,9 @@ class Recorder:
         tensors = call.outputs()
         if not tensors or ddp.in_constructor():
             return work
-        outputs = [_Output(None, 0) if t.is_sparse else _Output(weakref.ref(t.untyped_storage()), t.nbytes) for t in tensors]
+        outputs = [
+            _Output(None, 0) if t.is_sparse else _Output(weakref.ref(t.untyped_storage()), t.nbytes) for t in tensors
+        ]
         self._calls.append((call.operation, outputs))
 
         def copy() -> None:
@@ -50,7 +52,7 @@ class Recorder:
         addresses = {tensor.untyped_storage().data_ptr() for tensor in protected}
 
         def needed(output: _Output) -> bool:
-            storage = output.storage and output.storage()
+            storage = output.storage() if output.storage else None
             return storage is None or storage.data_ptr() not in addresses
 
         size = sum(output.size for _, outputs in self._calls for output in outputs if needed(output))

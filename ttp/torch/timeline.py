@@ -1,12 +1,11 @@
 """The steps that this rank can go back to, and going back."""
 
 from dataclasses import dataclass, field
-
 from typing import Any
 
 import torch
 
-from ttp.torch.buffers import version
+from ttp.torch.buffers import versions
 from ttp.torch.packing import unpack
 from ttp.torch.protected import Protected, Snapshot
 
@@ -24,7 +23,7 @@ class Point:
 
     @property
     def bulk_changed(self) -> bool:
-        return self.updated or sum(map(version, self.bulk)) != self.versions
+        return self.updated or versions(self.bulk) != self.versions
 
     @property
     def reachable(self) -> bool:
@@ -39,7 +38,7 @@ class Timeline:
     def mark(self, step: int, inexact: str = "") -> Point:
         light = self._protected.light()
         bulk = self._protected.bulk(light)
-        self.points[step] = Point(light, bulk, sum(map(version, bulk)), inexact or self._protected.inexact())
+        self.points[step] = Point(light, bulk, versions(bulk), inexact or self._protected.inexact())
         return self.points[step]
 
     def keep_only(self, step: int) -> None:

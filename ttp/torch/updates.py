@@ -39,7 +39,9 @@ class Updates:
     def leave_block(self, *, whole: bool) -> None:
         self._in_block = False
         if whole:
-            self._stepped_last_time = [now != was for now, was in zip(self._current_epochs(), self._epochs, strict=True)]
+            self._stepped_last_time = [
+                now != was for now, was in zip(self._current_epochs(), self._epochs, strict=True)
+            ]
 
     def catch_up_schedulers(self) -> None:
         """Does what the rest of the block usually does, for a last checkpoint."""

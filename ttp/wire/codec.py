@@ -11,7 +11,8 @@ from typing import Any
 from ttp.core import messages
 from ttp.wire import control_pb2
 
-_BODIES = {field.message_type.name: field.name for field in control_pb2.Envelope.DESCRIPTOR.oneofs[0].fields}
+_ONEOF: Any = control_pb2.Envelope.DESCRIPTOR.oneofs_by_name["body"]
+_BODIES = {field.message_type.name: field.name for field in _ONEOF.fields}
 _CLASSES = {field: getattr(messages, name) for name, field in _BODIES.items()}
 
 
@@ -25,9 +26,10 @@ class Envelope:
 
 def encode(envelope: Envelope) -> bytes:
     body = {_BODIES[type(envelope.body).__name__]: _plain(envelope.body)}
-    stamps = {"term": envelope.term, "generation": envelope.generation, "incarnation": envelope.incarnation}
-    data: bytes = control_pb2.Envelope(**stamps, **body).SerializeToString()
-    return data
+    message = control_pb2.Envelope(
+        term=envelope.term, generation=envelope.generation, incarnation=envelope.incarnation, **body
+    )
+    return message.SerializeToString()
 
 
 def decode(data: bytes) -> Envelope:

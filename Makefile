@@ -1,0 +1,49 @@
+PYTHON ?= python3
+PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/control.proto
+
+.PHONY: demo test lint proto check-proto test-oldest check-install bench
+
+demo: .venv/ready
+	.venv/bin/ttp demo
+
+test: .venv/ready
+	.venv/bin/pytest -q -n 2
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+proto: .venv-oldest/ready
+	$(PROTOC) --python_out=. --pyi_out=.
+
+check-proto: .venv-oldest/ready
+	rm -rf build/proto && mkdir -p build/proto
+	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
+	for file in control_pb2.py control_pb2.pyi; do diff build/proto/ttp/wire/$$file ttp/wire/$$file || exit 1; done
+
+# The control plane on the oldest gRPC and protobuf, with no torch installed.
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -q tests/control
+
+check-install:
+	PYTHON=$(PYTHON) bash .ci/check-install
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/recovery.py $(ARGS)
+
+.venv/ready: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -r $< -e .
+	touch $@
+
+.venv-oldest/ready: proto/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -r $< -e .
+	touch $@
+
+.venv-bench/ready: benchmarks/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q $$(grep ^torch== requirements-dev.txt) -r $< -e '.[torch]'
+	touch $@

@@ -1,0 +1,6 @@
+from hypothesis import settings
+
+import ttp  # noqa: F401  (configures gRPC before a test imports it)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

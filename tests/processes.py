@@ -1,0 +1,100 @@
+"""Starts real commands and waits on what they do."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = ROOT / "tests" / "scripts"
+BIN = Path(sys.executable).parent
+LIMIT_S = 150
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + LIMIT_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+@dataclass
+class Result:
+    code: int
+    output: str
+    run_dir: Path
+
+    @property
+    def incidents(self):
+        path = self.run_dir / "incidents.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    @property
+    def checkpoints(self):
+        return sorted(path.name for path in (self.run_dir / "checkpoints").iterdir())
+
+
+class Command:
+    """Everything that it starts inherits a mark, by which leftovers are found."""
+
+    def __init__(self, directory, *arguments, env=None):
+        self.mark = uuid.uuid4().hex
+        self.directory = directory
+        self._log = directory / f"output-{self.mark}"
+        environment = os.environ | {"TEST_MARK": self.mark, "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, arguments)), cwd=directory, env=environment, stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        print(self.output)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def family(self):
+        processes = psutil.process_iter(["environ"])
+        return [process for process in processes if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
+
+    def wait_for_output(self, text, count=1):
+        wait_until(lambda: self.output.count(text) >= count or self.process.poll() is not None, repr(text))
+        assert self.output.count(text) >= count
+
+    def finish(self):
+        code = self.process.wait(LIMIT_S)
+        assert not self.family(), "processes were left behind"
+        return Result(code, self.output, self.directory / "run")
+
+
+def start_ttp(directory, *arguments, ranks=4, env=None):
+    return Command(directory, BIN / "ttp", "run", f"--nproc-per-node={ranks}", "--run-dir=run", *arguments, env=env)
+
+
+def run_ttp(directory, *arguments, ranks=4, env=None):
+    with start_ttp(directory, *arguments, ranks=ranks, env=env) as command:
+        return command.finish()
+
+
+def write(directory, text, name="script.py"):
+    path = directory / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path

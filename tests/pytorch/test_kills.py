@@ -1,0 +1,78 @@
+"""Real SIGKILLs, against plain torchrun with default DDP. The rig trains 12 steps, with 5 to an epoch."""
+
+import os
+import random
+import re
+import signal
+
+import pytest
+from processes import SCRIPTS, start_ttp
+
+PLACES = ["forward", "backward", "buckets", "gradients", "update", "updated", "end", "between"]
+
+
+def test_a_run_with_no_fault_equals_plain_pytorch(rig):
+    assert rig.run_exactly().incidents == []
+
+
+@pytest.mark.parametrize("rank", range(4))
+@pytest.mark.parametrize("place", PLACES)
+def test_a_rank_is_killed_on_the_first_a_middle_and_the_last_step(rig, place, rank):
+    result = rig.run_exactly(*(f"kill:{rank}:{step}:{place}" for step in (0, 4 + rank, 11)))
+    assert [(incident["ranks"], incident["strategy"]) for incident in result.incidents] == [([rank], "replace")] * 3
+    assert rig.process_counts() == [4 if each == rank else 1 for each in range(4)]
+
+
+def test_every_rank_is_killed_in_turn(rig):
+    rig.run_exactly("kill:0:1:buckets", "kill:1:3:update", "kill:2:6:forward", "kill:3:9:end")
+    assert rig.process_counts() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_kill_around_an_all_reduce_for_logging_neither_tears_survivors_nor_logs_a_false_loss(rig, rank):
+    places = {0: "logging", 3: "updated", 6: "logging", 8: "update", 11: "logging"}
+    result = rig.run_exactly(
+        *(f"kill:{rank}:{step}:{place}" for step, place in places.items()), options="--with logging"
+    )
+    assert rig.process_counts() == [6 if each == rank else 1 for each in range(4)]
+    true = set(re.findall(r"logged (\d+) (\d+\.\d+)", (rig.reference("--with logging") / "output").read_text()))
+    logged = set(re.findall(r"logged (\d+) (\S+)", result.output))
+    assert ("3", "nan") in logged
+    assert {(step, loss) for step, loss in logged if loss != "nan"} <= true
+
+
+def test_three_ranks_are_killed_in_one_step(rig):
+    result = rig.run_exactly("kill:0:6:gradients", "kill:1:6:gradients", "kill:3:6:gradients")
+    assert [incident["ranks"] for incident in result.incidents] == [[0, 1, 3]]
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_other_world_sizes(rig, ranks):
+    rig.run_exactly("kill:0:3:backward", f"kill:{ranks - 1}:6:updated", "raise:1:9:forward", ranks=ranks)
+
+
+def test_errors_are_repaired_in_the_same_processes(rig):
+    faults = ["raise:0:0:buckets", "oom:1:2:forward", "lose:0:4:backward", "raise:2:6:update", "lose:3:9:updated"]
+    result = rig.run_exactly(*faults)
+    assert [incident["strategy"] for incident in result.incidents] == ["retry"] * 5
+    assert rig.process_counts() == [1, 1, 1, 1]
+
+
+def test_a_single_rank_retries(rig):
+    rig.run_exactly("raise:0:3:backward", ranks=1)
+
+
+def test_without_retry_an_error_replaces_the_process(rig):
+    rig.run_exactly("raise:2:5:forward", flags=["--strategies=replace", "--spares=0"])
+    assert rig.process_counts() == [1, 1, 2, 1]
+
+
+def test_kills_from_outside_at_any_instant(rig, tmp_path):
+    rng, options = random.Random(5), "--steps 240 --with logging --width 400"
+    with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split()) as command:
+        for number in range(1, 13):
+            command.wait_for_output(f"logged {10 * number} ")
+            os.kill(int((tmp_path / f"pids-{rng.randrange(4)}").read_text().split()[-1]), signal.SIGKILL)
+            command.wait_for_output(f"incident {number}:")
+        assert command.finish().code == 0
+    assert rig.results() == rig.expected(options)

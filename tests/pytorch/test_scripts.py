@@ -1,0 +1,55 @@
+"""The things that scripts do, each through kills and errors on both sides of the gate."""
+
+import pytest
+
+MIXED = [
+    "kill:1:0:gradients",
+    "kill:0:3:forward",
+    "kill:2:5:end",
+    "raise:3:7:buckets",
+    "kill:3:8:between",
+    "kill:0:11:update",
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--loader shuffled --workers 0 --accumulate 2 --with scaler --with views",
+        "--loader persistent --accumulate 3 --with best",
+        "--loader seeded --with manual-accumulation",
+        "--loader iterable --with unused",
+        "--loader stateful-shuffled --with local-sum",
+        "--loader function --with noisy-tail",
+        "--workers 3 --with noisy-gap",
+    ],
+)
+def test_exact_with(rig, options):
+    rig.run_exactly(*MIXED, options=options)
+
+
+def test_a_second_update_in_one_step(rig):
+    rig.run_exactly("kill:1:0:second", "kill:0:4:second", "raise:2:7:second", options="--with second-update")
+
+
+def test_an_interrupted_evaluation_runs_again(rig):
+    faults = ["kill:0:4:evaluation", "raise:1:8:evaluation", "kill:2:8:backward", "kill:3:12:evaluation"]
+    rig.run_exactly(*faults, options="--with evaluation")
+
+
+def test_the_usual_tail_needs_no_copy(rig):
+    faults = ["kill:0:0:updated", "kill:1:4:update", "kill:2:8:logging"]
+    rig.run_exactly(*faults, options="--with logging", limit="--copy-limit 0")
+
+
+@pytest.mark.parametrize(("feature", "why"), [("best", "a collective after the update"), ("noisy-tail", "rank 1 did")])
+def test_a_recovery_that_could_not_be_exact_says_so(rig, feature, why):
+    result = rig.run("kill:1:6:updated", options=f"--with {feature} --copy-limit 0")
+    assert result.code == 0
+    assert why in result.incidents[0]["inexact"]
+    assert "NOT EXACT" in result.output
+    assert all(rank["shared"]["best"] > 0 for rank in rig.results())
+
+
+def test_large_messages_are_cut_in_the_middle(rig):
+    rig.run_exactly("kill:1:2:buckets", "raise:0:3:buckets", options="--width 1500 --steps 5 --workers 0")

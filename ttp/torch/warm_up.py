@@ -1,5 +1,0 @@
-"""Runs in an idle spare."""
-
-
-def warm_up() -> None:
-    pass
