@@ -50,7 +50,9 @@ class Command:
         self.mark = uuid.uuid4().hex
         self.directory = directory
         self._log = directory / f"output-{self.mark}"
-        environment = os.environ | {"TEST_MARK": self.mark, "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        environment = (
+            os.environ | {"TEST_MARK": self.mark, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | (env or {})
+        )
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, arguments)), cwd=directory, env=environment, stdout=log, stderr=log

@@ -29,7 +29,7 @@ class Rig:
                 # Files stand in for torchrun's TCP store, which would listen on every interface.
                 flags = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={directory}/rdzv"]
                 command = [*(forking if options else [BIN / "torchrun"]), *flags, f"--nproc-per-node={ranks}"]
-                env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+                env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
                 with Command(directory, *command, RIG, directory, "--plain", *options.split(), env=env) as run:
                     # Its status is not checked: stock gloo sometimes aborts while the interpreter shuts down.
                     run.process.wait()

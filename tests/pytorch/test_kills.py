@@ -28,16 +28,16 @@ def test_every_rank_is_killed_in_turn(rig):
     assert rig.process_counts() == [2, 2, 2, 2]
 
 
-@pytest.mark.parametrize("rank", range(4))
-def test_a_kill_around_an_all_reduce_for_logging_neither_tears_survivors_nor_logs_a_false_loss(rig, rank):
+@pytest.mark.parametrize(("rank", "dicts"), [(0, False), (1, False), (2, False), (3, False), (0, True)])
+def test_a_kill_around_an_all_reduce_for_logging_tears_nobody_and_logs_no_false_loss(rig, rank, dicts):
+    options = "--with logging" if dicts else "--with logging --with no-dicts"
     places = {0: "logging", 3: "updated", 6: "logging", 8: "update", 11: "logging"}
-    result = rig.run_exactly(
-        *(f"kill:{rank}:{step}:{place}" for step, place in places.items()), options="--with logging"
-    )
+    result = rig.run_exactly(*(f"kill:{rank}:{step}:{place}" for step, place in places.items()), options=options)
     assert rig.process_counts() == [6 if each == rank else 1 for each in range(4)]
-    true = set(re.findall(r"logged (\d+) (\d+\.\d+)", (rig.reference("--with logging") / "output").read_text()))
+    true = set(re.findall(r"logged (\d+) (\d+\.\d+)", (rig.reference(options) / "output").read_text()))
     logged = set(re.findall(r"logged (\d+) (\S+)", result.output))
-    assert ("3", "nan") in logged
+    # A protected dict could have taken the result in, so then the step is repeated.
+    assert (("3", "nan") in logged) != dicts
     assert {(step, loss) for step, loss in logged if loss != "nan"} <= true
 
 
@@ -68,11 +68,13 @@ def test_without_retry_an_error_replaces_the_process(rig):
 
 
 def test_kills_from_outside_at_any_instant(rig, tmp_path):
-    rng, options = random.Random(5), "--steps 240 --with logging --width 400"
+    rng, options = random.Random(5), "--steps 60 --with logging --with no-dicts"
+    (tmp_path / "hold").touch()
     with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split()) as command:
         for number in range(1, 13):
-            command.wait_for_output(f"logged {10 * number} ")
+            command.wait_for_output(f"logged {4 * number} ")
             os.kill(int((tmp_path / f"pids-{rng.randrange(4)}").read_text().split()[-1]), signal.SIGKILL)
             command.wait_for_output(f"incident {number}:")
+        (tmp_path / "hold").unlink()
         assert command.finish().code == 0
     assert rig.results() == rig.expected(options)

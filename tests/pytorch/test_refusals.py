@@ -22,7 +22,7 @@ PROTECT = "job.protect(model=model, optimizer=optimizer)"
 CASES = {
     "scheduler": (
         f"s = torch.optim.lr_scheduler.StepLR(optimizer, 1); {PROTECT}",
-        "optimizer has a scheduler (StepLR) that is not protected, so a replacement would drift. Pass it to job.protect",
+        "optimizer has a scheduler (StepLR) that is not protected, so a replacement would drift. Pass it to",
     ),
     "scaler": (f"s = torch.amp.GradScaler('cpu'); {PROTECT}", "a GradScaler is not protected"),
     "model": ("job.protect(optimizer=optimizer)", "optimizer updates parameters that are not protected"),

@@ -55,12 +55,14 @@ def test_state_that_is_torn_everywhere_is_not_saved(rig):
 
 
 def test_ctrl_c_saves_and_leaves_no_process(rig, tmp_path):
-    options = "--steps 240 --with logging --width 400"
+    options = "--steps 60 --with logging --with no-dicts"
+    (tmp_path / "hold").touch()
     with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split()) as command:
-        command.wait_for_output("logged 150 ")
+        command.wait_for_output("logged 30 ")
         command.process.send_signal(signal.SIGINT)
         result = command.finish()
     assert (result.code, len(result.checkpoints)) == (1, 1)
+    (tmp_path / "hold").unlink()
     rig.run_exactly(options=options)
 
 

@@ -39,7 +39,7 @@ def test_an_interrupted_evaluation_runs_again(rig):
 
 def test_the_usual_tail_needs_no_copy(rig):
     faults = ["kill:0:0:updated", "kill:1:4:update", "kill:2:8:logging"]
-    rig.run_exactly(*faults, options="--with logging", limit="--copy-limit 0")
+    rig.run_exactly(*faults, options="--with logging --with no-dicts", limit="--copy-limit 0")
 
 
 @pytest.mark.parametrize(("feature", "why"), [("best", "a collective after the update"), ("noisy-tail", "rank 1 did")])

@@ -155,14 +155,23 @@ def plain_batches(loader):
         yield from loader
 
 
+def hold():
+    """Keeps the job in its last step for as long as the test wants it running."""
+    held = torch.tensor(int(not args.plain and now["step"] == args.steps - 1))
+    while held:
+        held.fill_((args.out / "hold").exists())
+        dist.all_reduce(held)
+
+
 def train(batches):
     for x, y, indices in batches:
-        seen["indices"] += indices.tolist()
+        seen["indices"] += [] if "no-dicts" in args.features else indices.tolist()
         x.mul_(0.5)
         loss = nn.functional.cross_entropy(model(x), y)
         overflow = "scaler" in args.features and now["step"] % 4 == 2
         scaler.scale(loss * (float("inf") if overflow else 1)).backward()
     reach("gradients")
+    hold()
     if "manual-accumulation" in args.features and now["step"] % 3 != 2:
         return
     scaler.step(optimizer)
@@ -263,7 +272,8 @@ if args.plain:
             evaluate()
 else:
     job.protect(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
-    job.protect(seen=seen, per_rank=True)
+    if "no-dicts" not in args.features:
+        job.protect(seen=seen, per_rank=True)
     if {"best", "local-sum", "noisy-gap"} & set(args.features):
         job.protect(shared=shared)
     if "evaluation" in args.features:
