@@ -202,6 +202,29 @@ def test_a_rank_that_does_not_stop_in_time_is_replaced():
     assert [report.cause for report in cluster.reports] == ["rank 3 did not stop within 10 s"]
 
 
+def test_the_only_holders_are_waited_for_however_long_they_take():
+    cluster = Cluster(phase_timeout_s=10)
+    cluster.kill(0)
+    for _ in range(3):
+        cluster.now = cluster.job.deadline_s
+        cluster.handle(Tick())
+    cluster.settle()
+    assert [(report.ranks, report.recovered) for report in cluster.reports] == [((0,), True)]
+
+
+def test_an_error_between_two_losses_does_not_use_up_replace():
+    cluster = Cluster()
+    cluster.proving = False
+    cluster.kill(0)
+    cluster.settle()
+    cluster.say(1, Fault(7, "MemoryError"))
+    cluster.settle()
+    cluster.proving = True
+    cluster.kill(2)
+    cluster.settle()
+    assert [report.recovered for report in cluster.reports] == [True]
+
+
 def test_a_replacement_that_never_comes_leads_to_a_save():
     cluster = Cluster(replacement_timeout_s=20)
     cluster.kill(3)

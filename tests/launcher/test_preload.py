@@ -1,7 +1,7 @@
 import pytest
 from processes import run_ttp, write
 
-from ttp.agent.preload import libraries
+from ttp.agent.preload import read
 from ttp.agent.spec import Program
 
 
@@ -22,13 +22,13 @@ def test_only_libraries_that_nothing_configures_are_imported_early(tmp_path, scr
     write(tmp_path, "import csv", "own/data.py")
     write(tmp_path, "import torch", "own/model.py")
     write(tmp_path, "import os\nos.environ.setdefault('A', 'b')", "configure.py")
-    assert list(libraries(Program("script", str(write(tmp_path, script))))) == expected
+    assert read(Program("script", str(write(tmp_path, script))))[0] == expected
 
 
 def test_a_module_is_read_like_a_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, "import csv", "space/tool/train.py")
-    assert list(libraries(Program("module", "space.tool.train"))) == ["csv"]
+    assert read(Program("module", "space.tool.train"))[0] == ["csv"]
 
 
 def test_a_library_that_reads_the_rank_is_imported_by_each_rank(tmp_path):

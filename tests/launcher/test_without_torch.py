@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from processes import BIN, ROOT, Command, run_ttp, start_ttp, wait_until
+from processes import BIN, ROOT, Command, run_ttp, start_ttp, wait_until, write
 
 EXAMPLE = ROOT / "examples" / "numpy_training.py"
 
@@ -93,3 +93,21 @@ def test_spares_are_refilled_and_losing_them_or_their_template_is_harmless(tmp_p
             assert set(wait_until(sorted_out, "a refill")[0]) - set(ranks) <= set(others)
         command.process.send_signal(signal.SIGINT)
         assert [incident["strategy"] for incident in command.finish().incidents] == ["replace"] * 3 + ["save"]
+
+
+def test_a_replacement_runs_the_code_that_its_peers_started_with(tmp_path, fault_free):
+    write(tmp_path, EXAMPLE.read_text(), "training.py")
+    script = """
+        import pathlib
+
+        def main():
+            import training
+
+            for file in (__file__, training.__file__):
+                pathlib.Path(file).write_text("raise SystemExit('edited')")
+            training.main()
+
+        main()
+    """
+    result = run_ttp(tmp_path, write(tmp_path, script), "--kill=1:20", ranks=3)
+    assert (result.code, weights(result.output)) == (0, fault_free)

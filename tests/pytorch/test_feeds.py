@@ -25,6 +25,9 @@ class Noisy(Dataset):
         self.loads += 1
         return index + torch.rand(()) + torch.rand((), generator=self.generator)
 
+    def __getitems__(self, indices):
+        return list(torch.stack([self[index] for index in indices]))
+
 
 def start(loader):
     torch.manual_seed(0)

@@ -27,7 +27,7 @@ def test_the_last_gasp_resumes_exactly_and_survives_another_kill(rig, fault, opt
         ("bug:all:7:backward", 7),
         ("bug:0:7:updated", 8),
         ("bug:all:7:updated", 8),
-        ("bug:1:7:between", 8),
+        ("bug:all:7:between", 8),
         ("bug:3:12:export", 12),
     ],
 )
@@ -46,6 +46,15 @@ def test_a_rank_that_cannot_get_past_a_step_ends_the_job_with_state_saved(rig, f
     result = rig.run(fault)
     assert (result.code, result.checkpoints) == (1, ["step-000000005"])
     assert message in result.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "step"), [("lose:0:5:between", 6), ("lose:0:12:export", 12), ("exit:all:5:between", 6)]
+)
+def test_a_rank_that_leaves_between_steps_saves_only_good_state(rig, fault, step):
+    result = rig.run(fault)
+    assert (result.code, result.checkpoints) == (1, [f"step-{step:09d}"])
+    rig.run_exactly()
 
 
 def test_state_that_is_torn_everywhere_is_not_saved(rig):

@@ -53,3 +53,27 @@ def test_a_recovery_that_could_not_be_exact_says_so(rig, feature, why):
 
 def test_large_messages_are_cut_in_the_middle(rig):
     rig.run_exactly("kill:1:2:buckets", "raise:0:3:buckets", options="--width 1500 --steps 5 --workers 0")
+
+
+def test_a_script_that_rejects_the_lost_loss_still_recovers(rig):
+    options = "--with logging --with no-dicts"
+    result = rig.run("kill:1:6:updated", options=f"{options} --with nan-guard")
+    assert (result.code, result.incidents[0]["strategy"]) == (0, "replace")
+    assert "cut the step short" in result.incidents[0]["inexact"]
+    assert [rank["optimizer"] for rank in rig.results()] == [rank["optimizer"] for rank in rig.expected(options)]
+
+
+def test_a_replacement_knows_what_its_rank_does_between_steps(rig):
+    rig.run_exactly("kill:0:4:forward", "kill:0:6:between", options="--with lone-draw")
+
+
+def test_weights_that_an_evaluation_wrote_to_are_not_given_up_for_want_of_a_copy(rig):
+    result = rig.run("kill:1:8:backward", options="--with evaluation --copy-limit 0")
+    assert result.code == 0
+    assert "too large to copy" in result.incidents[0]["inexact"]
+    assert rig.results() == rig.expected("--with evaluation")
+
+
+def test_replayed_data_that_shares_a_generator_with_dropout_says_so_only_when_replayed(rig):
+    result = rig.run("raise:1:3:forward", "kill:1:4:forward", options="--loader iterable --workers 0")
+    assert ["replayed" in incident["inexact"] for incident in result.incidents] == [False, True]

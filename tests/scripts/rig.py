@@ -47,7 +47,7 @@ def reach(place):
         kind, rank, step, where = fault.split(":")
         marker = args.out / f"fired-{number}"
         if rank in (str(RANK), "all") and (int(step), where) == (now["step"], place):
-            if marker.exists() and kind not in ("bug", "crash"):
+            if marker.exists() and kind not in ("bug", "crash", "exit"):
                 continue
             marker.write_text(str(os.getpid()))
             if kind in ("kill", "crash"):
@@ -182,6 +182,8 @@ def train(batches):
         work = dist.all_reduce(logged, async_op=True)
         reach("logging")
         work.wait()
+        if "nan-guard" in args.features and not logged.isfinite():
+            raise ValueError("the loss is not finite")
         print(f"logged {now['step']} {logged.item()!r}")
     if "best" in args.features:
         shared["best"] = min(shared["best"], logged.item())
@@ -205,7 +207,11 @@ def between():
         reach("between")
         dist.all_reduce(total)
         shared["best"] += total.item()
+    if "lone-draw" in args.features and RANK == 0 and now["step"] % 3 == 0:
+        torch.rand(1)
+    model.eval()
     reach("between")
+    model.train()
 
 
 def evaluate():
@@ -213,6 +219,7 @@ def evaluate():
     with torch.no_grad():
         total = sum(model(x).sum() for x, _, _ in DataLoader(Samples(), batch_size=40))
     reach("evaluation")
+    model.load_state_dict(model.state_dict())
     dist.all_reduce(total, group=pair)
     seen["indices"].append(total.item())
     model.train()
@@ -286,6 +293,8 @@ else:
             between()
 
 now["step"] = args.steps
+if any(fault.endswith("export") for fault in args.fault):
+    model.half()
 reach("export")
 parts = {"model": model.module, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 result = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "shared": shared}

@@ -34,24 +34,23 @@ def import_root(program: Program) -> str:
     return os.path.dirname(os.path.realpath(program.target)) if program.kind == "script" else os.getcwd()
 
 
-def libraries(program: Program) -> Iterator[str]:
-    """Those that are safe to import early, in order. The program's own modules are read and never run."""
+def read(program: Program) -> tuple[list[str], set[Path]]:
+    """The libraries that are safe to import early, in order, and the program's own files, which are never run here."""
     if program.kind == "executable":
-        return
+        return [], set()
     reader = _Reader([import_root(program), *sys.path])
     files = [Path(program.target)] if program.kind == "script" else reader.files(f"{program.target}.__main__")
-    shadowed = False
+    libraries, changes = [], set()
     for found in (found for file in files for found in reader.scan(file)):
-        if found is Change.ENVIRONMENT:
-            return
         if isinstance(found, Change):
-            shadowed = True
-        elif not shadowed or found.partition(".")[0] in _COMPANIONS:
-            yield found
+            changes.add(found)
+        elif not changes or (Change.ENVIRONMENT not in changes and found.partition(".")[0] in _COMPANIONS):
+            libraries.append(found)
+    return libraries, reader.seen
 
 
-def preload(program: Program, limit: int) -> None:
-    for index, name in enumerate(libraries(program)):
+def preload(libraries: list[str], limit: int) -> None:
+    for index, name in enumerate(libraries):
         if index == limit:
             return
         # If this fails, the program will meet the error itself and report it in its own way.
@@ -66,7 +65,7 @@ def preload(program: Program, limit: int) -> None:
 class _Reader:
     def __init__(self, path: list[str]) -> None:
         self._path = path
-        self._seen: set[Path] = set()
+        self.seen: set[Path] = set()
 
     def files(self, name: str, search: list[str] | None = None) -> list[Path]:
         """Those that importing the name would run, outermost package first."""
@@ -79,30 +78,37 @@ class _Reader:
         return files
 
     def scan(self, file: Path) -> Iterator[str | Change]:
-        if file in self._seen or file.suffix == ".so" or file == Path(__file__).parents[1] / "__init__.py":
+        if file in self.seen or file.suffix == ".so" or file == Path(__file__).parents[1] / "__init__.py":
             return
-        self._seen.add(file)
+        self.seen.add(file)
         try:
             statements = ast.parse(file.read_bytes()).body
         except (OSError, SyntaxError, ValueError):
             yield Change.ENVIRONMENT
             return
         for statement in statements:
-            match statement:
-                case ast.Import(names):
-                    for alias in names:
-                        yield from self._follow(alias.name, [])
-                case ast.ImportFrom(str(module), names, 0):
-                    yield from self._follow(module, [alias.name for alias in names])
-                case ast.ImportFrom(module, names, level):
-                    for alias in names:
-                        name = f"{module}.{alias.name}" if module else alias.name
-                        for sibling in self.files(name, [str(file.absolute().parents[level - 1])]):
-                            yield from self.scan(sibling)
-                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield from self._imported_by(statement, file)
+            if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                text = ast.unparse(statement)
+                yield from (change for change in Change if change.value.search(text))
+        # Imports in functions and branches may never run, so they only lead to more of the program's files.
+        for statement in statements:
+            for node in ast.walk(statement):
+                for _ in self._imported_by(node, file):
                     pass
-                case _:
-                    yield from (change for change in Change if change.value.search(ast.unparse(statement)))
+
+    def _imported_by(self, node: ast.AST, file: Path) -> Iterator[str | Change]:
+        match node:
+            case ast.Import(names):
+                for alias in names:
+                    yield from self._follow(alias.name, [])
+            case ast.ImportFrom(str(module), names, 0):
+                yield from self._follow(module, [alias.name for alias in names])
+            case ast.ImportFrom(module, names, level):
+                for alias in names:
+                    name = f"{module}.{alias.name}" if module else alias.name
+                    for sibling in self.files(name, [os.path.normpath(file.absolute() / ("../" * level))]):
+                        yield from self.scan(sibling)
 
     def _follow(self, name: str, members: list[str]) -> Iterator[str | Change]:
         top, files = name.partition(".")[0], self.files(name)

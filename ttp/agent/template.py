@@ -10,7 +10,8 @@ import socket
 import sys
 
 from ttp.agent import linux, worker
-from ttp.agent.preload import NotShareable, preload
+from ttp.agent.preload import NotShareable, preload, read
+from ttp.agent.sources import Sources
 from ttp.agent.spec import Program
 
 
@@ -65,8 +66,10 @@ def main() -> None:
     descriptor, limit, description = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     program, launcher_pid = Program(**json.loads(description)), os.getppid()
     gc.disable()
+    libraries, own_files = read(program)
+    sources = Sources(own_files)
     try:
-        preload(program, limit)
+        preload(libraries, limit)
     except NotShareable as stop:
         os.execv(sys.executable, [*sys.orig_argv[:-2], str(stop.args[0]), description])
     gc.freeze()  # Collections in a worker would otherwise copy every page.
@@ -74,7 +77,7 @@ def main() -> None:
     own = serve(socket.socket(fileno=descriptor))
     if own is None:
         os._exit(0)
-    worker.run(own, program, launcher_pid)
+    worker.run(own, program, sources, launcher_pid)
 
 
 if __name__ == "__main__":

@@ -9,15 +9,16 @@ import socket
 import sys
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from ttp.agent import linux
 from ttp.agent.preload import import_root
+from ttp.agent.sources import Sources
 from ttp.agent.spec import Program
 from ttp.errors import TtpError
 
 
-def run(launcher: socket.socket, program: Program, launcher_pid: int) -> None:
+def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pid: int) -> None:
     _reseed()
     with launcher:
         while True:
@@ -38,8 +39,22 @@ def run(launcher: socket.socket, program: Program, launcher_pid: int) -> None:
         os.execvp(program.target, sys.argv)
     sys.path.insert(0, import_root(program))
     sys.excepthook = _record_error
+    try:
+        _execute(program, sources)
+    except SystemExit as stop:
+        if stop.code:
+            sys.last_value = stop  # where code that runs at exit looks for a failure
+        raise
+
+
+def _execute(program: Program, sources: Sources) -> None:
+    sources.install()
     if program.kind == "module":
         runpy.run_module(program.target, run_name="__main__", alter_sys=True)
+    elif code := sources.code.get(str(Path(program.target).absolute())):
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = code.co_filename
+        exec(code, vars(main))
     else:
         runpy.run_path(program.target, run_name="__main__")
 

@@ -109,6 +109,7 @@ class Reply:
     order: int
     error: Fault | None = None
     holdings: Holdings | None = None
+    inexact: str = ""  # why the rollback was not exact
 
 
 @dataclass(frozen=True)

@@ -100,13 +100,17 @@ class Recovery:
             self._incident.suspect = (rank, reply.error)
             self._stop()
             return
+        self._incident.inexact = self._incident.inexact or reply.inexact
         self._arrive(rank)
 
     def on_tick(self) -> None:
         if self._phase is None or self.deadline_s is None or self._state.now_s < self.deadline_s:
             return
         late, limit = sorted(self._awaited), f"{self._state.policy.timeout_s(self._phase):g} s"
-        if self._phase in (STOP, ADVANCE):
+        if self._phase in (STOP, ADVANCE) and isinstance(plan_save(self._survey()), NoPlan):
+            # They may only be in a long evaluation, and the state would go with them.
+            self.deadline_s = self._state.now_s + self._state.policy.timeout_s(self._phase)
+        elif self._phase in (STOP, ADVANCE):
             for rank in late:
                 self.on_lost(Lost(rank, self._state.members[rank].incarnation, f"did not stop within {limit}"))
         elif self._phase is ARRIVAL:
@@ -125,7 +129,7 @@ class Recovery:
     def _vacate(self, rank: int) -> None:
         member = self._state.members[rank]
         self._holdings.pop(rank, None)
-        if self._allows(REPLACE) and not self._hopeless:
+        if REPLACE.name in self._state.policy.strategies and not self._hopeless:
             # Asked for at once, so that its set-up overlaps the stop.
             member.status = Status.EXPECTED
             member.incarnation += 1
@@ -135,6 +139,8 @@ class Recovery:
 
     def _allows(self, strategy: Strategy) -> bool:
         allowed = strategy is SAVE or strategy.name in self._state.policy.strategies  # Good state is never dropped.
+        if strategy is REPLACE and self._audience(Audience.ABSENT):
+            return allowed  # Losses have a limit of their own.
         return allowed and self._incident.failures[strategy.name] < strategy.attempts
 
     def _stop(self) -> None:
@@ -274,14 +280,17 @@ class Recovery:
         error = self._incident.error
         return error[0] if error and all(member.present for member in self._state.members) else None
 
-    def _plan_for(self, strategy: Strategy) -> Plan | NoPlan:
+    def _survey(self) -> Survey:
         members = self._state.members
-        survey = Survey(
+        return Survey(
             self._state.layout,
             {rank: member.host for rank, member in enumerate(members)},
             self._holdings,
             [rank for rank, member in enumerate(members) if member.declared and member.declared.has_private_state],
         )
+
+    def _plan_for(self, strategy: Strategy) -> Plan | NoPlan:
+        members, survey = self._state.members, self._survey()
         if strategy is SAVE:
             return plan_save(survey)
         if self._hopeless or any(member.status is Status.GONE for member in members):

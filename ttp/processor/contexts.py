@@ -64,7 +64,7 @@ class Handlers(TypedDict, total=False):
     clean: Callable[[CleanContext], Holdings | None]
     rebuild: Callable[[RebuildContext], object]
     repair: Callable[[RepairContext], object]
-    rollback: Callable[[Context], object]
+    rollback: Callable[[Context], str | None]
     resume: Callable[[Context], object]
     save: Callable[[SaveContext], object]
     rename: Callable[[RenameContext], object]

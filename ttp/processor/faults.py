@@ -15,4 +15,5 @@ def describe(error: BaseException, step: int) -> Fault:
     if len(text) > _MAX_SUMMARY:
         text = text[: _MAX_SUMMARY - 3] + "..."
     location = f"{name} at {details.stack[-1].filename}:{details.stack[-1].lineno}" if details.stack else name
-    return Fault(step, f"{name}: {text}" if text else name, "".join(details.format())[-_MAX_TRACEBACK:], location)
+    frames = "" if isinstance(error, SystemExit) else "".join(details.format())[-_MAX_TRACEBACK:]
+    return Fault(step, f"{name}: {text}" if text else name, frames, location)

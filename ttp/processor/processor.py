@@ -248,6 +248,8 @@ class Processor:
                 self._paused = True
                 self._call("pause", Context(*basics))
             holdings = self._call("clean", CleanContext(*basics, holdings)) or holdings
+            if not self._intact:
+                holdings = replace(holdings, steps=(), after_gate=None, salvage=None)
         except Exception as error:
             self._send(Reply(delivery.order.number, error=describe(error, self.step)))
         else:
@@ -256,17 +258,19 @@ class Processor:
             )
 
     def _carry_out(self, delivery: Delivery) -> None:
+        inexact = ""
         try:
             for action in delivery.order.actions:
                 if delivery.store is not self._newest_store:
                     return  # A newer stop has made the rest pointless.
-                self._act(action, delivery)
+                inexact = self._act(action, delivery) or inexact
         except Exception as error:
             self._send(Reply(delivery.order.number, error=describe(error, self.step)))
         else:
-            self._send(Reply(delivery.order.number))
+            self._send(Reply(delivery.order.number, inexact=inexact))
 
-    def _act(self, action: Action, delivery: Delivery) -> None:
+    def _act(self, action: Action, delivery: Delivery) -> str:
+        """Returns why the result is not exact, if it is not."""
         order = delivery.order
         basics = (order.step, delivery.store.generation, delivery.deadline)
         staging = checkpoints.staging_path(Path(order.checkpoints), order.step, delivery.store.generation)
@@ -279,9 +283,11 @@ class Processor:
                     self._intact = False
                 self._call("repair", RepairContext(*basics, order.transfers, order.private))
             case Action.ROLLBACK:
-                self._call("rollback", Context(*basics))
+                inexact = self._call("rollback", Context(*basics))
                 self.step, self._intact, self._updating = order.step, True, False
+                return inexact if isinstance(inexact, str) else ""
             case Action.SAVE:
+                checkpoints.remove_partial(staging.parent, keep=staging)  # A failed attempt may have filled the disk.
                 staging.mkdir(parents=True, exist_ok=True)
                 owners = tuple(move.owner for move in order.private)
                 self._call("save", SaveContext(*basics, staging, order.savers, owners))
@@ -289,6 +295,7 @@ class Processor:
                 checkpoints.seal(staging, order.step, self.world_size, order.inexact)
                 final = checkpoints.final_path(Path(order.checkpoints), order.step)
                 self._call("rename", RenameContext(*basics, staging, final))
+        return ""
 
     def _resume(self, delivery: Delivery) -> None:
         generation = self._resumed_generation = delivery.store.generation

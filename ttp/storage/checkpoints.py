@@ -28,8 +28,8 @@ def staging_path(directory: Path, step: int, generation: int) -> Path:
     return directory / f".partial-{step}-{generation}"
 
 
-def remove_partial(directory: Path) -> None:
-    for path in directory.glob(".partial-*"):
+def remove_partial(directory: Path, keep: Path | None = None) -> None:
+    for path in set(directory.glob(".partial-*")) - {keep}:
         shutil.rmtree(path, ignore_errors=True)
 
 

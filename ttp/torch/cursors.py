@@ -1,5 +1,6 @@
 """Walks a loader through its epochs, and can start again at any position that it, or a lost rank's, has been at."""
 
+import abc
 import collections
 import copy
 import itertools
@@ -26,11 +27,10 @@ class Position:
     first_origin: States = field(default_factory=dict)  # and when persistent workers were started
     workers: dict[int, States] = field(default_factory=dict)  # after the last batch fetched from each
     loader_state: bytes = b""
+    shares_generator: bool = False  # in this epoch, with the step's own code
 
 
-class Cursor:
-    """For any iterable: it gets back to a position by fetching the epoch's earlier batches again."""
-
+class Cursor(abc.ABC):
     def __init__(self, source: Any, generators: Generators) -> None:
         self.position = Position()
         self._source = self._loader = source
@@ -52,13 +52,14 @@ class Cursor:
             if position.count:
                 with self._generators.preserved():
                     iterator = self._reopen(position)
-        item = _END if iterator is None else next(iterator, _END)
+        item, position = (_END, position) if iterator is None else self._next(iterator, position)
         if iterator is None or item is _END:
             origin = self._generators.note()
             position = replace(
                 position,
                 epoch=position.epoch + bool(position.count),
                 offset=0,
+                shares_generator=False,
                 origin=origin,
                 first_origin=(position.first_origin or origin) if self._persistent else {},
                 workers=position.workers if self._persistent else {},
@@ -73,11 +74,16 @@ class Cursor:
         return batch
 
     def inexact(self, position: Position) -> str:
-        if not getattr(self._source, "in_order", True):
-            return "the loader has in_order=False"
-        if type(self) is Cursor and self._persistent and position.epoch:
-            return "the loader's persistent workers cannot be brought back to where they were"
+        """Why the batches after `position` may not be those of the original run."""
+        if not position.count or (self._iterator is not None and position.count == self.position.count):
+            return ""
+        return self._obstacle(position) if getattr(self._source, "in_order", True) else "the loader has in_order=False"
+
+    def _obstacle(self, position: Position) -> str:
         return ""
+
+    def _next(self, iterator: Iterator[Any], position: Position) -> tuple[Any, Position]:
+        return next(iterator, _END), position
 
     def _open(self, epoch: int) -> Iterator[Any]:
         batch_sampler = getattr(self._source, "batch_sampler", None)
@@ -88,8 +94,24 @@ class Cursor:
         iterator: Iterator[Any] = iter(self._loader)
         return iterator
 
-    def _renew(self) -> None:
-        pass
+    def _renew(self) -> None:  # noqa: B027
+        """Drops whatever an earlier iterator has left."""
+
+    @abc.abstractmethod
+    def _reopen(self, position: Position) -> Iterator[Any]: ...
+
+    def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
+        return item, position
+
+
+class ReplayCursor(Cursor):
+    """For any iterable: it gets back to a position by fetching the epoch's earlier batches again."""
+
+    def __init__(self, source: Any, generators: Generators) -> None:
+        super().__init__(source, generators)
+        self._after_fetch: States = {}
+        self._drawn_by_loader: set[str] = set()
+        self._drawn_by_script: set[str] = set()
 
     def _reopen(self, position: Position) -> Iterator[Any]:
         self._generators.restore(position.origin)
@@ -97,8 +119,22 @@ class Cursor:
         _consume(iterator, position.offset)
         return iterator
 
+    def _next(self, iterator: Iterator[Any], position: Position) -> tuple[Any, Position]:
+        before = self._generators.note()
+        self._drawn_by_script |= {name for name, state in self._after_fetch.items() if before[name] != state}
+        item = next(iterator, _END)
+        self._drawn_by_loader |= {name for name, state in self._generators.note().items() if before[name] != state}
+        shared = position.shares_generator or bool(self._drawn_by_script & self._drawn_by_loader)
+        return item, replace(position, shares_generator=shared)
+
     def _unwrap(self, item: Any, position: Position) -> tuple[Any, Position]:
+        self._after_fetch = self._generators.note()
         return item, position
+
+    def _obstacle(self, position: Position) -> str:
+        if position.shares_generator:
+            return "the data was replayed, and it draws from a generator that the step also uses"
+        return "the loader's persistent workers were started afresh" if self._persistent and position.epoch else ""
 
 
 class _TaggedCursor(Cursor):
@@ -134,6 +170,7 @@ class _SkippingBatches:
         self._batches = batches
         self.skip: int | None = 0  # None skips them all
         self.blanks = 0
+        self.current: Iterator[Any] = iter(())
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -141,7 +178,8 @@ class _SkippingBatches:
     def __iter__(self) -> Iterator[Any]:
         if self.skip is None:
             return iter(())
-        return self._from(iter(self._batches), self.skip, self.blanks)
+        self.current = iter(self._batches)
+        return self._from(self.current, self.skip, self.blanks)
 
     @staticmethod
     def _from(batches: Iterator[Any], skip: int, blanks: int) -> Iterator[Any]:
@@ -162,10 +200,12 @@ class IndexCursor(_TaggedCursor):
         if self._persistent and position.epoch:
             batches.skip = None
             self._open_with(0, position.first_origin, position.workers)
-        # Empty batches turn the round robin to the right worker. Without workers, one makes the sampler run now.
-        batches.skip, batches.blanks = position.offset, position.offset % workers if workers else 1
+        # Empty batches turn the round robin to the right worker.
+        batches.skip, batches.blanks = (position.offset, position.offset % workers) if workers else (0, 0)
         iterator = self._open_with(position.epoch, position.origin, position.workers)
         _consume(iterator, batches.blanks)
+        if not workers:  # Nothing prefetches, and the sampler must draw now.
+            _consume(batches.current, position.offset)
         batches.skip = batches.blanks = 0
         return iterator
 
@@ -196,4 +236,4 @@ def cursor_for(loader: Iterable[Any], generators: Generators) -> Cursor:
     source: Any = loader
     if stock and source.batch_sampler is not None and not isinstance(source.dataset, IterableDataset):
         return IndexCursor(loader, generators)
-    return Cursor(loader, generators)
+    return ReplayCursor(loader, generators)

@@ -78,7 +78,7 @@ class LoaderFeed(Feed):
         self._kept = {count: kept for count, kept in self._kept.items() if count >= self._position.count}
 
     def inexact(self) -> str:
-        return self._cursor.inexact(self._position)
+        return "" if self._position.count in self._kept else self._cursor.inexact(self._position)
 
 
 def feed_for(data: Any, rank: int, generators: Generators) -> Feed:

@@ -19,6 +19,9 @@ from ttp.torch.timeline import Point, Timeline
 
 _LEARNING_STEPS = 2  # What the first step's tail does is known when the second begins.
 _LOST_RESULT = "a collective after the update was lost, and protected state may have depended on its result"
+_CUT_SHORT = "a collective after the update was lost, and the error that followed cut the step short"
+_GAP_SKIPPED = "the script's code after its last step, which changes protected state, was cut short"
+_NO_COPY_FOR_FUNCTIONS = "a job.every function wrote to the weights, and they are too large to copy"
 
 
 class Place(enum.Enum):
@@ -35,18 +38,24 @@ class Guard:
         self.step = processor.step  # the one in progress, or just committed
         self.faulted = False
         self._processor, self._plane, self._protected, self._rank = processor, plane, protected, processor.rank
-        self._careful = Flag(0)  # the reasons, as last agreed by all ranks
-        self._wants_care = False
+        self._careful = False  # as last agreed by all ranks
+        self._learning = False
+        self._known = Flag(0)  # of the script, from any rank; never forgotten
         self._learning_until = 0 if processor.replacement else processor.step + _LEARNING_STEPS
-        # Whether private state has ever changed between gate and block's end, or between there and the next step.
-        self._tail_drifts = self._gap_drifts = False
-        self._recovered = self._working = self._functions_due = False
+        self._at_commit: Point | None = None
+        self._recovered = self._working = self._functions_due = self._salvageable = False
         self._tail = Tail(self._rank, protected, [], self._on_lost_collective)
 
     @property
     def salvageable(self) -> bool:
         """Whether an error cut the block short after the gate, with no harm done to the state."""
-        return self.place is Place.AFTER_GATE and self.step in self.timeline.points and not self._tail.lost_a_result
+        after_gate = self.place is Place.AFTER_GATE and self.step in self.timeline.points
+        return after_gate and self._salvageable and not self._tail.lost_a_result
+
+    @property
+    def stranded(self) -> bool:
+        """Whether a result was lost in this block, which cannot be repeated."""
+        return self.place is Place.AFTER_GATE and self._tail.lost_a_result and self.step in self.timeline.points
 
     @property
     def _point(self) -> Point:
@@ -59,7 +68,7 @@ class Guard:
 
     def resume_at(self, step: int) -> None:
         self.step, self.faulted, self._recovered = step, False, True
-        self._plane.interceptor = None
+        self._plane.interceptor = self._at_commit = None
         self.mirror.keep(range(step, step + 1))
         self.mirror.reset()
         self._mark()
@@ -84,13 +93,14 @@ class Guard:
                 raise Interrupted("a collective before this update was lost")
             return
         self._protected.wrappers.settle()
-        self._wants_care |= not self._functions_due and self._point.bulk_changed
+        if not self._functions_due and self._point.bulk_changed:
+            self._known |= Flag.CAREFUL
         self._protected.gradients_carried = not updating
-        self._note_next(self._protected.note(), drifts=self._tail_drifts or self._gap_drifts)
+        self._note_next(self._protected.note(), unless=Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS)
         if not self._try_exchange():
             self._await_verdict()
         self._processor.begin_update(agreed=True)
-        self.place, self._point.updated = Place.AFTER_GATE, True
+        self.place, self._point.updated, self._salvageable = Place.AFTER_GATE, True, True
         self._tail = Tail(self._rank, self._protected, self._point.bulk, self._on_lost_collective)
         self._plane.interceptor = self._tail
 
@@ -101,27 +111,51 @@ class Guard:
             self._protected.wrappers.settle()
         if self._careful and not self._tail.lost_a_result:
             note = self._protected.note()
-            self._tail_drifts |= self._has_drifted(self.step + 1, note)
-            self._note_next(note, drifts=self._gap_drifts)
+            self._check_drift(self.step + 1, note, Flag.TAIL_DRIFTS)
+            self._note_next(note, unless=Flag.GAP_DRIFTS)
             if not self._try_exchange() and self._point.copy:
                 self._await_verdict()
-        self.place = Place.COMMITTED
-        self._processor.finish_update(self.step + 1)
+        self._set_committed()
 
-    def advance(self) -> None:
-        """From a committed step to the start of the next, with no communication."""
-        if self.place is not Place.COMMITTED:
+    def commit_cut_short(self) -> None:
+        """The script could not cope with a lost result, but its update is whole, and no rank has anything better."""
+        self._known |= Flag.CAREFUL
+        self._set_committed(_CUT_SHORT)
+
+    def advance(self, *, leaving: bool = False) -> None:
+        """From a committed step to the start of the next, with no communication.
+
+        `leaving` says that the script's code between the two was cut short, so what it did is undone.
+        """
+        committed, self._at_commit = self._at_commit, None
+        if committed is None:
             return
         self._plane.interceptor = None
-        self._wants_care |= self._tail.needs_copy
-        taint = self._tail.contain(self.mirror.notes[self._rank, self.step + 1].blob)
-        if taint is Taint.WEIGHTS or (taint is Taint.UNDONE and self._point.copy):
-            self.place = Place.AFTER_GATE
+        self._known |= Flag.CAREFUL * self._tail.needs_copy
+        sent = self.mirror.notes[self._rank, self.step + 1]
+        taint = self._tail.contain(sent.blob)
+        # Such as an average of the weights, swapped in for an evaluation that then failed.
+        swapped = leaving and committed.bulk_changed and Flag.GAP_WORKS not in self._known
+        if swapped or taint is Taint.WEIGHTS or (taint is Taint.UNDONE and self._point.copy):
+            self.place, self._salvageable = Place.AFTER_GATE, False
             return
         self.step += 1
+        inexact = _LOST_RESULT if taint is Taint.UNDONE else committed.inexact
+        if leaving:
+            if taint is Taint.NONE:
+                self._protected.load_light(committed.light)
+            self._mark(sent, inexact or _GAP_SKIPPED * (Flag.GAP_WORKS in self._known))
+            return
         note = self._protected.note()
-        self._gap_drifts |= self._has_drifted(self.step, note)
-        self._mark(note, _LOST_RESULT if taint is Taint.UNDONE else "")
+        self._check_drift(self.step, note, Flag.GAP_DRIFTS)
+        self._mark(Note(note, exact=True), inexact)
+        if committed.bulk_changed or any(p.blob != committed.light[name].blob for name, p in self._point.light.items()):
+            self._known |= Flag.GAP_WORKS
+
+    def after_functions(self) -> None:
+        """With no copy, weights that they have written to must be taken as they are now."""
+        if not self._point.reachable:
+            self.timeline.accept_bulk(self.step, _NO_COPY_FOR_FUNCTIONS)
 
     def finish(self) -> None:
         """No rank leaves the loop until all have nothing left to repeat."""
@@ -131,14 +165,15 @@ class Guard:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StateLost):
             self.timeline.points.clear()
+            self._at_commit = None
         if self.place is Place.AFTER_GATE and not self.faulted:
-            self._wants_care = True  # Should it happen again, the step can then be repeated.
+            self._known |= Flag.CAREFUL  # Should it happen again, the step can then be repeated.
         self._report(error)
         # The script's code after the block still runs. What that does to protected state is rolled back.
         self._plane.interceptor = Tail(self._rank, self._protected, [], lambda error: True)
 
     def holdings(self, seen_by_processor: Holdings) -> Holdings:
-        self.advance()
+        self.advance(leaving=True)  # The loop has already done so on a rank that is still in it.
         points, steps = self.timeline.points, self.timeline.reachable()
         return replace(
             seen_by_processor,
@@ -148,32 +183,35 @@ class Guard:
             inexact=points[max(steps)].inexact if steps else "",
         )
 
-    def _mark(self, note: bytes | None = None, inexact: str = "") -> None:
+    def _set_committed(self, inexact: str = "") -> None:
+        self.place, self._at_commit = Place.COMMITTED, self.timeline.take_point(inexact)
+        self._processor.finish_update(self.step + 1)
+
+    def _mark(self, note: Note | None = None, inexact: str = "") -> None:
         self.timeline.mark(self.step, inexact)
-        self.mirror.notes[self._rank, self.step] = Note(note or self._protected.note(), exact=True)
+        self.mirror.notes[self._rank, self.step] = note or Note(self._protected.note(), exact=True)
         self.place, self._working = Place.BEFORE_GATE, False
 
-    def _note_next(self, note: bytes, *, drifts: bool) -> None:
-        could_repeat = Flag.LEARNING in self._careful and self._point.copy is not None
-        self.mirror.notes[self._rank, self.step + 1] = Note(note, exact=not (drifts or could_repeat))
+    def _note_next(self, note: bytes, *, unless: Flag) -> None:
+        could_repeat = self._learning and self._point.copy is not None
+        self.mirror.notes[self._rank, self.step + 1] = Note(note, exact=not (self._known & unless or could_repeat))
 
-    def _has_drifted(self, step: int, note: bytes) -> bool:
-        if note == self.mirror.notes[self._rank, step].blob:
-            return False
-        self.mirror.distrust(step)
-        self._wants_care = True
-        return True
+    def _check_drift(self, step: int, note: bytes, kind: Flag) -> None:
+        if note != self.mirror.notes[self._rank, step].blob:
+            self.mirror.distrust(step)
+            self._known |= kind | Flag.CAREFUL
 
     def _exchange(self, step: int) -> None:
-        self._wants_care |= Flag.CAREFUL in self._careful
-        flags = Flag(Flag.CAREFUL * self._wants_care | Flag.LEARNING * (self.step < self._learning_until))
+        flags = self._known | Flag.LEARNING * (self.step < self._learning_until)
         heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest())
         if Flag.DIVERGED in heard:
             self._protected.diverge()
             notes = self.mirror.notes
             notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
             heard = self.mirror.exchange(self._plane.world, step, flags, 0)
-        self._careful = heard
+        self._known |= heard & ~Flag.LEARNING
+        self._learning = Flag.LEARNING in heard
+        self._careful = self._learning or Flag.CAREFUL in heard
 
     def _try_exchange(self) -> bool:
         try:

@@ -54,12 +54,13 @@ class Handlers:
             else:
                 notes[self._rank, context.step] = Note(transfer.receive_bytes(world, copy.source), exact=True)
 
-    def _rollback(self, context: Context) -> None:
+    def _rollback(self, context: Context) -> str:
         if note := self._guard.mirror.notes.get((self._rank, context.step)):
             self._protected.restore_note(note.blob)
         else:
             self._protected.follow_data_position(self._donor_note)
         self._guard.resume_at(context.step)
+        return self._protected.feed.inexact()
 
     def _save(self, context: SaveContext) -> None:
         for owner in context.private:

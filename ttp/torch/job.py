@@ -122,6 +122,8 @@ class Job:
                 protected.restore_note(own.read_bytes())
             else:
                 protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
+            if reason := protected.feed.inexact():
+                print(f"ttp: rank {self.rank} resumes; NOT EXACT: {reason}", file=sys.stderr)
 
     def _require_setup(self, call: str) -> None:
         if self._started:

@@ -14,7 +14,7 @@ class TaggingCollate:
 
     def __init__(self, collate: Callable[[Any], Any], initialise: Callable[[int], object] | None) -> None:
         self._collate, self._initialise = collate, initialise
-        self._to_restore: dict[int, States] = {}
+        self._to_restore: dict[int, States] | None = None
         self._generators: Generators | None = None
         self._unused: States = {}
 
@@ -25,15 +25,19 @@ class TaggingCollate:
         try:
             yield
         finally:
-            self._to_restore = {}
+            self._to_restore = None
 
     def start_worker(self, worker: int) -> None:
         if self._initialise:
             self._initialise(worker)
         info = get_worker_info()
-        self._generators = Generators({"dataset": info and info.dataset, "collate": self._collate})
+        dataset = info and info.dataset
+        if self._to_restore is not None and (load := getattr(dataset, "__getitems__", None)):
+            # On this worker's copy, which need not expect the empty batches of a seek.
+            vars(dataset)["__getitems__"] = lambda indices: load(indices) if len(indices) else []
+        self._generators = Generators({"dataset": dataset, "collate": self._collate})
         self._unused = self._generators.note()
-        self._generators.restore(self._to_restore.get(worker, {}))
+        self._generators.restore((self._to_restore or {}).get(worker, {}))
 
     def __call__(self, samples: Any) -> tuple[Any, int, States]:
         batch = None if isinstance(samples, list) and not samples else self._collate(samples)

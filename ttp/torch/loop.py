@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ttp.errors import ControllerLost, TtpError, UsageError
+from ttp.errors import ControllerLost, StateLost, TtpError, UsageError
 from ttp.processor import Processor
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard, Place
@@ -37,9 +37,11 @@ class Loop:
                 index = guard.step
                 due = [function for interval, function in periodic if index and index % interval == 0]
                 try:
-                    guard.begin(functions_due=bool(due))
+                    guard.begin(functions_due=bool(due) or index >= total)  # An export may change the weights too.
                     for function in due:
                         function()
+                    if due:
+                        guard.after_functions()
                     if index >= total:
                         guard.finish()
                         return
@@ -63,7 +65,10 @@ class Loop:
                 return True
             except Exception as raised:
                 error = raised
-        if isinstance(error, Exception):
+        if self._guard.stranded and self._updates.all_done and not isinstance(error, StateLost):
+            self._updates.catch_up_schedulers()
+            self._guard.commit_cut_short()
+        elif isinstance(error, Exception):
             self._fail(error)
         return False
 

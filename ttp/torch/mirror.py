@@ -23,6 +23,9 @@ class Flag(enum.IntFlag):
     CAREFUL = 1  # the script does things after the gate that only a copy can undo
     LEARNING = 2  # it is too early to tell
     DIVERGED = 4  # the digests differ
+    TAIL_DRIFTS = 8  # private state has changed between a gate and the block's end
+    GAP_DRIFTS = 16  # or between there and the next step
+    GAP_WORKS = 32  # replicated state has changed between two steps
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class Protected:
             gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
             if all(gradient.isfinite().all() for gradient in gradients):  # or a GradScaler has rejected them
                 return "gradients summed over several steps were lost (use accumulate= to sum within one)"
-        return self.feed.inexact()
+        return ""
 
     def _gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._trained if parameter.grad is not None)

@@ -35,11 +35,17 @@ class Timeline:
         self.points: dict[int, Point] = {}
         self._protected, self._copy_limit = protected, copy_limit
 
-    def mark(self, step: int, inexact: str = "") -> Point:
+    def take_point(self, inexact: str = "") -> Point:
         light = self._protected.light()
         bulk = self._protected.bulk(light)
-        self.points[step] = Point(light, bulk, versions(bulk), inexact or self._protected.inexact())
-        return self.points[step]
+        return Point(light, bulk, versions(bulk), inexact)
+
+    def mark(self, step: int, inexact: str = "") -> None:
+        self.points[step] = self.take_point(inexact or self._protected.inexact())
+
+    def accept_bulk(self, step: int, inexact: str) -> None:
+        point = self.points[step]
+        point.versions, point.inexact = versions(point.bulk), inexact
 
     def keep_only(self, step: int) -> None:
         self.points = {step: self.points[step]}

@@ -23,22 +23,24 @@ class Updates:
         self._schedulers: list[LRScheduler] = [target for target in closed if isinstance(target, LRScheduler)]
         self._in_block = False
         self._running = 0
-        self._done: set[int] = set()
+        self._done: list[int] = []
+        self._usual_count = 1
         self._epochs: list[int] = []
         self._stepped_last_time = [False] * len(self._schedulers)
         self._hooks = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
 
     @property
     def all_done(self) -> bool:
-        return bool(self._done) and not self._running and self._done >= self._protected
+        return len(self._done) >= self._usual_count and not self._running and set(self._done) >= self._protected
 
     def enter_block(self) -> None:
-        self._in_block, self._running, self._done = True, 0, set()
+        self._in_block, self._running, self._done = True, 0, []
         self._epochs = self._current_epochs()
 
     def leave_block(self, *, whole: bool) -> None:
         self._in_block = False
         if whole:
+            self._usual_count = max(self._usual_count, len(self._done))
             self._stepped_last_time = [
                 now != was for now, was in zip(self._current_epochs(), self._epochs, strict=True)
             ]
@@ -76,4 +78,4 @@ class Updates:
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._in_block and self._concerns(optimizer):
             self._running -= 1
-            self._done.add(id(optimizer))
+            self._done.append(id(optimizer))

@@ -156,14 +156,16 @@ class Fault(_message.Message):
     def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("order", "error", "holdings")
+    __slots__ = ("order", "error", "holdings", "inexact")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     order: int
     error: Fault
     holdings: Holdings
-    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ...) -> None: ...
+    inexact: str
+    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ...) -> None: ...
 
 class Committed(_message.Message):
     __slots__ = ("step",)
