@@ -40,4 +40,4 @@ def test_the_sample_file_loads_however_an_editor_saved_it(tmp_path):
 def test_bad_settings_name_cause_and_remedy(tmp_path, content, message):
     (tmp_path / "ttp.toml").write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        load_settings(tmp_path / "ttp.toml", run_dir=tmp_path)
+        load_settings(tmp_path / "ttp.toml", run_dir=tmp_path, world_size=None)

@@ -91,6 +91,7 @@ def test_max_restarts_starts_the_job_again(tmp_path):
     ("arguments", "message"),
     [
         (["missing.py"], "there is no script missing.py. Check the path"),
+        (["-m", "missing.train"], "there is no module missing.train"),
         (["--sparse=1", "script.py"], "--spares"),
         (["--spares=-1", "script.py"], "not in the range"),
         (["--nproc-per-node=many", "script.py"], "auto, cpu or gpu"),

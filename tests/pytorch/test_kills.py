@@ -28,16 +28,18 @@ def test_every_rank_is_killed_in_turn(rig):
     assert rig.process_counts() == [2, 2, 2, 2]
 
 
-@pytest.mark.parametrize(("rank", "dicts"), [(0, False), (1, False), (2, False), (3, False), (0, True)])
-def test_a_kill_around_an_all_reduce_for_logging_tears_nobody_and_logs_no_false_loss(rig, rank, dicts):
-    options = "--with logging" if dicts else "--with logging --with no-dicts"
+@pytest.mark.parametrize(("rank", "copy"), [(0, True), (1, True), (2, True), (3, True), (0, False), (3, False)])
+def test_a_kill_around_an_all_reduce_for_logging_tears_nobody_and_logs_no_false_loss(rig, rank, copy):
+    options, limit = "--with logging --with no-dicts", "" if copy else "--copy-limit 0"
     places = {0: "logging", 3: "updated", 6: "logging", 8: "update", 11: "logging"}
-    result = rig.run_exactly(*(f"kill:{rank}:{step}:{place}" for step, place in places.items()), options=options)
+    result = rig.run_exactly(
+        *(f"kill:{rank}:{step}:{place}" for step, place in places.items()), options=options, limit=limit
+    )
     assert rig.process_counts() == [6 if each == rank else 1 for each in range(4)]
     true = set(re.findall(r"logged (\d+) (\d+\.\d+)", (rig.reference(options) / "output").read_text()))
     logged = set(re.findall(r"logged (\d+) (\S+)", result.output))
-    # A protected dict could have taken the result in, so then the step is repeated.
-    assert (("3", "nan") in logged) != dicts
+    # With a copy, the step is repeated. Without one, the survivors finish it.
+    assert (("3", "nan") in logged) != copy
     assert {(step, loss) for step, loss in logged if loss != "nan"} <= true
 
 
@@ -67,10 +69,11 @@ def test_without_retry_an_error_replaces_the_process(rig):
     assert rig.process_counts() == [1, 1, 2, 1]
 
 
-def test_kills_from_outside_at_any_instant(rig, tmp_path):
+@pytest.mark.parametrize("limit", [[], ["--copy-limit=0"]])
+def test_kills_from_outside_at_any_instant(rig, tmp_path, limit):
     rng, options = random.Random(5), "--steps 60 --with logging --with no-dicts"
     (tmp_path / "hold").touch()
-    with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split()) as command:
+    with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split(), *limit) as command:
         for number in range(1, 13):
             command.wait_for_output(f"logged {4 * number} ")
             os.kill(int((tmp_path / f"pids-{rng.randrange(4)}").read_text().split()[-1]), signal.SIGKILL)

@@ -30,6 +30,8 @@ CASES = {
     "lambda": ("job.protect(stats={'a': [1, lambda: 0]})", "stats['a'][1] is a builtins.function, which cannot be"),
     "number": ("job.protect(best=1.5)", "best is a float, which ttp cannot restore in place. Put plain values in a"),
     "record": (f"dist.all_reduce(torch.ones(5 << 20)); {PROTECT}", "(20 MiB) cannot be kept for a replacement"),
+    "sparse": (f"other = DDP(torch.nn.Embedding(2, 2, sparse=True)); {PROTECT}", "Use sparse=False"),
+    "hook": (f"model.register_comm_hook([], lambda state, bucket: None); {PROTECT}", "hook has state (list)"),
     "static graph": (f"other = DDP(torch.nn.Linear(2, 2), static_graph=True); {PROTECT}", "static_graph=True"),
 }
 

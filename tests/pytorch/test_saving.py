@@ -40,7 +40,12 @@ def test_a_bug_ends_the_job_with_state_saved_and_one_traceback(rig, fault, step)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("crash:1:5:forward", "3 times in a row"), ("exit:1:5:forward", "rank 1 left its script")]
+    ("fault", "message"),
+    [
+        ("crash:1:5:forward", "3 times in a row"),
+        ("exit:1:5:forward", "SystemExit: 3"),
+        ("quit:1:5:forward", "rank 1 left its script"),
+    ],
 )
 def test_a_rank_that_cannot_get_past_a_step_ends_the_job_with_state_saved(rig, fault, message):
     result = rig.run(fault)

@@ -18,9 +18,11 @@ MIXED = [
         "--loader shuffled --workers 0 --accumulate 2 --with scaler --with views",
         "--loader persistent --accumulate 3 --with best",
         "--loader seeded --with manual-accumulation",
-        "--loader iterable --with unused",
+        "--loader iterable --with unused --with kept-gradients",
         "--loader stateful-shuffled --with local-sum",
         "--loader function --with noisy-tail",
+        "--with late-group",
+        "--with logging --with no-dicts --with lr-from-loss --with nan-guard",
         "--workers 3 --with noisy-gap",
     ],
 )
@@ -29,7 +31,9 @@ def test_exact_with(rig, options):
 
 
 def test_a_second_update_in_one_step(rig):
-    rig.run_exactly("kill:1:0:second", "kill:0:4:second", "raise:2:7:second", options="--with second-update")
+    rig.run_exactly(
+        "kill:1:0:second", "kill:0:4:second", "raise:2:7:second", options="--with second-update --with no-dicts"
+    )
 
 
 def test_an_interrupted_evaluation_runs_again(rig):
@@ -37,9 +41,8 @@ def test_an_interrupted_evaluation_runs_again(rig):
     rig.run_exactly(*faults, options="--with evaluation")
 
 
-def test_the_usual_tail_needs_no_copy(rig):
-    faults = ["kill:0:0:updated", "kill:1:4:update", "kill:2:8:logging"]
-    rig.run_exactly(*faults, options="--with logging --with no-dicts", limit="--copy-limit 0")
+def test_kept_gradient_views_round_alike_on_three_ranks(rig):
+    rig.run_exactly("kill:1:5:gradients", options="--with views --with kept-gradients", ranks=3)
 
 
 @pytest.mark.parametrize(("feature", "why"), [("best", "a collective after the update"), ("noisy-tail", "rank 1 did")])
@@ -57,7 +60,7 @@ def test_large_messages_are_cut_in_the_middle(rig):
 
 def test_a_script_that_rejects_the_lost_loss_still_recovers(rig):
     options = "--with logging --with no-dicts"
-    result = rig.run("kill:1:6:updated", options=f"{options} --with nan-guard")
+    result = rig.run("kill:1:6:updated", options=f"{options} --with nan-guard --copy-limit 0")
     assert (result.code, result.incidents[0]["strategy"]) == (0, "replace")
     assert "cut the step short" in result.incidents[0]["inexact"]
     assert [rank["optimizer"] for rank in rig.results()] == [rank["optimizer"] for rank in rig.expected(options)]

@@ -52,8 +52,8 @@ def reach(place):
             marker.write_text(str(os.getpid()))
             if kind in ("kill", "crash"):
                 os.kill(os.getpid(), signal.SIGKILL)
-            if kind == "exit":
-                sys.exit(3)
+            if kind in ("exit", "quit"):
+                sys.exit(3 if kind == "exit" else 0)
             if kind == "lose":
                 with torch.no_grad():
                     for parameter in model.parameters():
@@ -182,11 +182,16 @@ def train(batches):
         work = dist.all_reduce(logged, async_op=True)
         reach("logging")
         work.wait()
+        if "lr-from-loss" in args.features and logged > 0:
+            optimizer.param_groups[0]["lr"] *= 0.9
         if "nan-guard" in args.features and not logged.isfinite():
             raise ValueError("the loss is not finite")
         print(f"logged {now['step']} {logged.item()!r}")
     if "best" in args.features:
         shared["best"] = min(shared["best"], logged.item())
+    if "late-group" in args.features and now["step"] >= 5 and len(optimizer.param_groups) == 2:
+        optimizer.add_param_group({"params": list(model.module.head.parameters()), "lr": 0.001})
+        scheduler.base_lrs.append(0.001)
     if "local-sum" in args.features:
         shared["best"] += logged.item()
     if "noisy-tail" in args.features:
@@ -197,7 +202,7 @@ def train(batches):
         reach("second")
         optimizer.step()
     scheduler.step()
-    optimizer.zero_grad(set_to_none="unused" not in args.features)
+    model.zero_grad(set_to_none="kept-gradients" not in args.features)
     reach("end")
 
 
@@ -263,7 +268,8 @@ model = DistributedDataParallel(
     find_unused_parameters="unused" in args.features,
     gradient_as_bucket_view="views" in args.features,
 )
-groups = [{"params": [p for p in model.parameters() if p.dim() == dim], "lr": 0.01 * dim} for dim in (1, 2)]
+early = [p for name, p in model.named_parameters() if "late-group" not in args.features or "head" not in name]
+groups = [{"params": [p for p in early if p.dim() == dim], "lr": 0.01 * dim} for dim in (1, 2)]
 optimizer = Optimizer(groups)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled="scaler" in args.features)

@@ -139,9 +139,11 @@ class Launcher:
             self._pool.signal_ranks(self._stop_signal)
             await self._wait_for_ranks(self._spec.shutdown_timeout_s)
             for worker in self._failed:  # The controller may have ended the job on seeing the connection close.
-                vague, code = f"rank {worker.rank} {DISCONNECTED}", worker.exit_code or 0
-                if outcome.failure == vague:
-                    culprit, outcome = worker, replace(outcome, failure=f"rank {worker.rank} {describe_exit(code)}")
+                vague, cause = (
+                    f"rank {worker.rank} {end}" for end in (DISCONNECTED, describe_exit(worker.exit_code or 0))
+                )
+                culprit = worker if outcome.failure == vague else culprit
+                outcome = replace(outcome, failure=outcome.failure.replace(vague, cause))
         if culprit and culprit.rank is not None and not outcome.traceback and not self.interrupted:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 message = json.loads(self._spec.error_file(culprit.rank).read_text())["message"]

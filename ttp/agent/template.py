@@ -3,6 +3,7 @@
 It outlives a killed launcher just long enough to end everything that the workers started.
 """
 
+import contextlib
 import gc
 import json
 import os
@@ -39,7 +40,7 @@ def serve(launcher: socket.socket) -> socket.socket | None:
                 os.close(descriptor)
             return socket.socket(fileno=own)
         workers.add(pid)
-        with socket.socket(fileno=own) as announcement:
+        with socket.socket(fileno=own) as announcement, contextlib.suppress(ConnectionError):
             announcement.send(str(pid).encode(), socket.MSG_NOSIGNAL)
         os.close(stdout)
         os.close(stderr)
@@ -53,7 +54,8 @@ def _fork_orphan() -> int:
         if os.fork() != 0:
             os._exit(0)
         os.setsid()
-        os.write(writer, str(os.getpid()).encode())
+        with contextlib.suppress(BrokenPipeError):  # The launcher is shutting down.
+            os.write(writer, str(os.getpid()).encode())
         os.close(writer)
         return 0
     os.close(writer)

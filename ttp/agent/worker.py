@@ -22,7 +22,10 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
     _reseed()
     with launcher:
         while True:
-            data = launcher.recv(1 << 16)
+            try:
+                data = launcher.recv(1 << 16)
+            except ConnectionError:
+                data = b""
             if not data:
                 os._exit(0)
             request = json.loads(data)

@@ -5,6 +5,8 @@ import shutil
 import signal
 import socket
 import time
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -104,6 +106,9 @@ def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python
     if module and no_python:
         raise click.UsageError("--module runs Python and --no-python does not. Give only one of them.")
     if module:
+        top = script.partition(".")[0]
+        if not (top and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top) or "PYTHON_EXEC" in os.environ)):
+            raise click.UsageError(f"there is no module {script}. Check its name and the working directory.")
         return Program("module", script, arguments)
     if no_python:
         if not shutil.which(script):

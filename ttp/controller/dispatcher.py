@@ -99,7 +99,7 @@ class Dispatcher:
         for command in self.job.handle(event, loop.time()):
             match command:
                 case Answer(Refusal(reason)) if sender:
-                    log.warning("refused a process: %s", reason)
+                    log.info("refused a process: %s", reason)
                     sender.refuse(reason)
                 case Answer(Welcome() as welcome) if sender and isinstance(event, Hello):
                     sender.rank, sender.incarnation = event.rank, welcome.incarnation

@@ -1,6 +1,7 @@
 """The controller's one configuration. Flags override the environment, which overrides the file."""
 
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,7 +78,7 @@ def load_settings(file: Path | None = None, **flags: object) -> Settings:
     try:
         return Layered(**given)
     except pydantic.ValidationError as error:
-        raise UsageError(" ".join(_explain(problem) for problem in error.errors())) from None
+        raise UsageError(" ".join(_explain(problem, flags) for problem in error.errors())) from None
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -92,11 +93,12 @@ def _read(file: Path) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, flags: Collection[str]) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f"{name} is not a setting. Use one of {', '.join(Settings.model_fields)}."
-    places = f"--{name.replace('_', '-')}, TTP_{name.upper()} or {name} in the configuration file"
+    flag = f"--{name.replace('_', '-')}, " if name in flags else ""
+    places = f"{flag}TTP_{name.upper()} or {name} in the configuration file"
     if problem["type"] == "missing":
         return f"{name} is not set. Set {places}."
     return (

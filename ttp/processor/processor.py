@@ -179,7 +179,7 @@ class Processor:
         if self._ended:
             return
         if error:
-            self._leaving = "cannot go on from where the error was raised"
+            self._leaving = "was outside a step, where it cannot be repaired"
             self.report_fault(error)
         else:
             self._leaving = "had reached the end of its script"
@@ -206,7 +206,7 @@ class Processor:
             self._newest_store._close()
             self._inbox.close()
             if not self._ended and self._last_order < sys.maxsize:
-                print(f"ttp: rank {self.rank} lost the controller, and trains on unprotected", file=sys.stderr)
+                print(f"ttp: rank {self.rank} lost the controller, so no fault can be repaired", file=sys.stderr)
             return
         match envelope.body:
             case Entries() as entries if envelope.generation == self._newest_store.generation:

@@ -8,6 +8,7 @@ import array
 import sys
 import types
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class Wrappers:
         if isinstance(parent, DistributedDataParallel) and name == "module":
             self._made.append(weakref.ref(parent))
 
-    def end_setup(self) -> None:
+    def end_setup(self, protected: Collection[int]) -> None:
+        """`protected` has the ids of the protected objects."""
         self._hook.remove()
         self.all = [wrapper for made in self._made if hasattr(wrapper := made(), "reducer")]
         for wrapper in self.all:
@@ -50,6 +52,14 @@ class Wrappers:
                     "ttp cannot repair a DistributedDataParallel with static_graph=True, whose first step differs "
                     "from the rest. Leave it out; use find_unused_parameters=True if some parameters go unused."
                 )
+            if any(wrapper._build_params_for_reducer()[1]):
+                raise UsageError("ttp cannot read DDP's buckets when gradients are sparse. Use sparse=False.")
+            for _, state in wrapper._comm_hooks:
+                if not (state is None or isinstance(state, torch.distributed.ProcessGroup) or id(state) in protected):
+                    raise UsageError(
+                        f"a DDP communication hook has state ({type(state).__name__}) that is not protected. "
+                        "Pass it to job.protect with per_rank=True, or use a hook without state."
+                    )
             if wrapper.process_group.size() != torch.distributed.get_world_size():
                 raise UsageError(
                     "this DistributedDataParallel spans only some of the ranks, and ttp.torch protects models that "
@@ -62,6 +72,15 @@ class Wrappers:
         for wrapper in self.all:
             if not wrapper._has_rebuilt_buckets and wrapper.reducer._rebuild_buckets():
                 wrapper._has_rebuilt_buckets = True
+
+    def inexact_when_new(self) -> str:
+        """DDP divides a gradient that is a view of its bucket, and multiplies any other by the reciprocal."""
+        size = torch.distributed.get_world_size()
+        for wrapper in self.all if size.bit_count() > 1 else ():
+            kept = any(parameter.grad is not None for parameter in wrapper.parameters())
+            if kept and wrapper.gradient_as_bucket_view and wrapper.find_unused_parameters:
+                return "gradients that are kept as views of DDP's buckets round differently for one step"
+        return ""
 
     def state_dict(self) -> dict[int, Any]:
         return {i: (self._layout(i), wrapper.require_forward_param_sync) for i, wrapper in enumerate(self.all)}

@@ -1,8 +1,8 @@
 """Takes a rank through each step (begin, gate, commit, advance), and knows at every moment what it could recover to.
 
 In the usual step the gate is the only exchange, and the private state noted there is also that of the next step's
-start. A script for which this does not hold is run carefully: each step starts with an exchange and a copy of the
-state, and ends with another exchange, so that it can be repeated whole.
+start. If a script does more after the gate, each step starts with a copy of the state, so that it can be repeated
+whole. If that includes changing private state, the note is exchanged again at the block's end or the next start.
 """
 
 import enum
@@ -38,8 +38,7 @@ class Guard:
         self.step = processor.step  # the one in progress, or just committed
         self.faulted = False
         self._processor, self._plane, self._protected, self._rank = processor, plane, protected, processor.rank
-        self._careful = False  # as last agreed by all ranks
-        self._learning = False
+        self._agreed = Flag(0)  # as last heard by all ranks, so that all make the same exchanges
         self._known = Flag(0)  # of the script, from any rank; never forgotten
         self._learning_until = 0 if processor.replacement else processor.step + _LEARNING_STEPS
         self._at_commit: Point | None = None
@@ -74,27 +73,29 @@ class Guard:
         self._mark()
 
     def begin(self, *, functions_due: bool) -> None:
-        if self._careful or self._recovered:
+        if self._agreed & (Flag.LEARNING | Flag.GAP_DRIFTS) or self._recovered:
             self._exchange(self.step)
         self._recovered, self._working, self._functions_due = False, True, functions_due
-        self.timeline.keep_only(self.step)
+        # Evaluation often swaps weights in and out.
+        self.timeline.begin(
+            self.step, with_copy=functions_due or bool(self._agreed & (Flag.LEARNING | Flag.NEEDS_COPY))
+        )
         self.mirror.keep(range(self.step, self.step + 2))
         self._protected.feed.commit()
         if not all(packed.complete for packed in self._point.light.values()) or not self._protected.note_is_complete:
             for name, part in self._protected.named.items():
                 check_transferable(name, part)
-        if self._careful or functions_due:  # Evaluation often swaps weights in and out.
-            self.timeline.take_copy(self.step)
 
     def gate(self, *, updating: bool) -> None:
         """Raises unless this step is to be applied."""
         if self.place is Place.AFTER_GATE:
+            self._known |= Flag.NEEDS_COPY * updating
             if updating and self._tail.lost_a_result:
                 raise Interrupted("a collective before this update was lost")
             return
         self._protected.wrappers.settle()
         if not self._functions_due and self._point.bulk_changed:
-            self._known |= Flag.CAREFUL
+            self._known |= Flag.NEEDS_COPY
         self._protected.gradients_carried = not updating
         self._note_next(self._protected.note(), unless=Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS)
         if not self._try_exchange():
@@ -109,7 +110,7 @@ class Guard:
         self.gate(updating=False)
         with self._plane.intercepted(None):
             self._protected.wrappers.settle()
-        if self._careful and not self._tail.lost_a_result:
+        if self._agreed & (Flag.LEARNING | Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS) and not self._tail.lost_a_result:
             note = self._protected.note()
             self._check_drift(self.step + 1, note, Flag.TAIL_DRIFTS)
             self._note_next(note, unless=Flag.GAP_DRIFTS)
@@ -119,7 +120,7 @@ class Guard:
 
     def commit_cut_short(self) -> None:
         """The script could not cope with a lost result, but its update is whole, and no rank has anything better."""
-        self._known |= Flag.CAREFUL
+        self._known |= Flag.NEEDS_COPY
         self._set_committed(_CUT_SHORT)
 
     def advance(self, *, leaving: bool = False) -> None:
@@ -131,12 +132,12 @@ class Guard:
         if committed is None:
             return
         self._plane.interceptor = None
-        self._known |= Flag.CAREFUL * self._tail.needs_copy
+        self._known |= Flag.NEEDS_COPY * self._tail.has_results
         sent = self.mirror.notes[self._rank, self.step + 1]
         taint = self._tail.contain(sent.blob)
         # Such as an average of the weights, swapped in for an evaluation that then failed.
         swapped = leaving and committed.bulk_changed and Flag.GAP_WORKS not in self._known
-        if swapped or taint is Taint.WEIGHTS or (taint is Taint.UNDONE and self._point.copy):
+        if swapped or taint is Taint.WEIGHTS or (self._tail.lost_a_result and self._point.copy):
             self.place, self._salvageable = Place.AFTER_GATE, False
             return
         self.step += 1
@@ -167,7 +168,7 @@ class Guard:
             self.timeline.points.clear()
             self._at_commit = None
         if self.place is Place.AFTER_GATE and not self.faulted:
-            self._known |= Flag.CAREFUL  # Should it happen again, the step can then be repeated.
+            self._known |= Flag.NEEDS_COPY  # Should it happen again, the step can then be repeated.
         self._report(error)
         # The script's code after the block still runs. What that does to protected state is rolled back.
         self._plane.interceptor = Tail(self._rank, self._protected, [], lambda error: True)
@@ -193,13 +194,13 @@ class Guard:
         self.place, self._working = Place.BEFORE_GATE, False
 
     def _note_next(self, note: bytes, *, unless: Flag) -> None:
-        could_repeat = self._learning and self._point.copy is not None
+        could_repeat = Flag.LEARNING in self._agreed and self._point.copy is not None
         self.mirror.notes[self._rank, self.step + 1] = Note(note, exact=not (self._known & unless or could_repeat))
 
     def _check_drift(self, step: int, note: bytes, kind: Flag) -> None:
         if note != self.mirror.notes[self._rank, step].blob:
             self.mirror.distrust(step)
-            self._known |= kind | Flag.CAREFUL
+            self._known |= kind | Flag.NEEDS_COPY
 
     def _exchange(self, step: int) -> None:
         flags = self._known | Flag.LEARNING * (self.step < self._learning_until)
@@ -210,8 +211,7 @@ class Guard:
             notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
             heard = self.mirror.exchange(self._plane.world, step, flags, 0)
         self._known |= heard & ~Flag.LEARNING
-        self._learning = Flag.LEARNING in heard
-        self._careful = self._learning or Flag.CAREFUL in heard
+        self._agreed = heard
 
     def _try_exchange(self) -> bool:
         try:

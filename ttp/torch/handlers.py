@@ -19,6 +19,7 @@ class Handlers:
         self._rank, self._plane, self._protected = processor.rank, plane, protected
         self._guard, self._updates = guard, updates
         self._donor_note = b""
+        self._new = processor.replacement
         processor.register(
             clean=self._clean,
             rebuild=lambda context: plane.rebuild(),
@@ -60,7 +61,8 @@ class Handlers:
         else:
             self._protected.follow_data_position(self._donor_note)
         self._guard.resume_at(context.step)
-        return self._protected.feed.inexact()
+        new, self._new = self._new, False
+        return self._protected.feed.inexact() or (self._protected.wrappers.inexact_when_new() if new else "")
 
     def _save(self, context: SaveContext) -> None:
         for owner in context.private:

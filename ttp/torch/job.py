@@ -96,7 +96,7 @@ class Job:
         self._started = True
         processor, plane, wrappers = self._processor, self._plane, self._wrappers
         named = self._replicated | self._per_rank
-        wrappers.end_setup()
+        wrappers.end_setup({id(part.target) for part in named.values()})
         recorder, plane.interceptor = plane.interceptor, None
         plane.end_setup()
         models = {name: part.target for name, part in named.items() if isinstance(part, parts.Module)}
@@ -122,7 +122,7 @@ class Job:
                 protected.restore_note(own.read_bytes())
             else:
                 protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
-            if reason := protected.feed.inexact():
+            if reason := protected.feed.inexact() or self._wrappers.inexact_when_new():
                 print(f"ttp: rank {self.rank} resumes; NOT EXACT: {reason}", file=sys.stderr)
 
     def _require_setup(self, call: str) -> None:

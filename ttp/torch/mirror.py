@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<qqqq?")  # step, size, flags, digest, exact
 class Flag(enum.IntFlag):
     """Raised by any rank, and heard by all."""
 
-    CAREFUL = 1  # the script does things after the gate that only a copy can undo
+    NEEDS_COPY = 1  # the script does things after the gate that only a copy can undo
     LEARNING = 2  # it is too early to tell
     DIVERGED = 4  # the digests differ
     TAIL_DRIFTS = 8  # private state has changed between a gate and the block's end

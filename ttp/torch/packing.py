@@ -41,7 +41,10 @@ class Packed:
     large: Sequence[torch.Tensor] = ()
     complete: bool = True  # if not, some objects were replaced by their descriptions
 
-    def cloned(self) -> "Packed":
+    def cloned(self, spent: "Packed | None" = None) -> "Packed":
+        """In host memory; that of `spent` if it fits, as fresh pages cost more than the copying."""
+        if spent and [spec_of(tensor)[:3] for tensor in spent.large] == [spec_of(tensor)[:3] for tensor in self.large]:
+            return replace(self, large=[old.copy_(new) for old, new in zip(spent.large, self.large, strict=True)])
         return replace(self, large=[tensor.to("cpu", copy=True) for tensor in self.large])
 
 

@@ -140,22 +140,37 @@ class Generator(Closed):
         generators.set_state(self.target, state)
 
 
-class GradientSlots(Closed):
-    """Which parameters have a gradient when a step starts. Optimizers treat none and zero differently."""
+class Parameters(Closed):
+    """What state dicts leave out: which are frozen, which have a gradient, and the optimizer's group of each."""
 
-    target: Sequence[torch.Tensor]
+    def __init__(self, parameters: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(parameters)
+        self._optimizers = [optimizer.target for optimizer in optimizers]
+        self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
 
-    def state(self) -> bytes:
-        return bytes(parameter.grad is not None for parameter in self.target)
+    def state(self) -> dict[str, Any]:
+        return {
+            # Optimizers treat no gradient and a zero one differently.
+            "flags": bytes(p.requires_grad + 2 * (p.grad is not None) for p in self.target),
+            "groups": [
+                [[self._numbers.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._optimizers
+            ],
+        }
 
-    def load(self, state: bytes) -> None:
-        for parameter, present in zip(self.target, state, strict=True):
-            if not present:
+    def load(self, state: dict[str, Any]) -> None:
+        for parameter, flags in zip(self.target, state["flags"], strict=True):
+            parameter.requires_grad_(bool(flags & 1))
+            if not flags & 2:
                 parameter.grad = None
             elif parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             else:
                 parameter.grad.detach().zero_()
+        for optimizer, groups in zip(self._optimizers, state["groups"], strict=True):
+            del optimizer.param_groups[len(groups) :]
+            for numbers in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [self.target[number] for number in numbers]})
 
 
 def part_for(name: str, target: object) -> Part:

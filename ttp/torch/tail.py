@@ -12,8 +12,6 @@ from ttp.torch.buffers import versions
 from ttp.torch.protected import Protected, Snapshot
 from ttp.torch.work import Call, StableWork, finished
 
-_MAX_LOGGED_ELEMENTS = 1024
-
 
 class Taint(enum.Enum):
     """How far a result that was lost may have got."""
@@ -28,7 +26,7 @@ class Tail:
 
     def __init__(self, rank: int, protected: Protected, bulk: list[torch.Tensor], on_loss: Callable[[Exception], bool]):
         """`on_loss` says whether to carry on without the result."""
-        self.needs_copy = False  # Losing one of these results would not be harmless.
+        self.has_results = False  # which the script could act on in any way
         self._rank, self._protected, self._bulk, self._on_loss = rank, protected, bulk, on_loss
         self._before_loss: tuple[Snapshot, int] | None = None
 
@@ -38,7 +36,7 @@ class Tail:
 
     def __call__(self, call: Call, perform: Callable[[], StableWork]) -> StableWork:
         outputs = call.outputs()
-        self.needs_copy |= any(self._protected.open_ended or not _is_statistic(tensor) for tensor in outputs)
+        self.has_results |= bool(outputs)
         try:
             work = perform()
         except Interrupted as error:
@@ -69,8 +67,3 @@ class Tail:
         for tensor in outputs:
             tensor.detach().fill_(math.nan if tensor.is_floating_point() or tensor.is_complex() else -1)
         return True
-
-
-def _is_statistic(tensor: torch.Tensor) -> bool:
-    """Such as a loss. NaN can stand in for it, and cannot be taken for a true value."""
-    return tensor.is_floating_point() and tensor.numel() <= _MAX_LOGGED_ELEMENTS

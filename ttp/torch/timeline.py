@@ -47,23 +47,26 @@ class Timeline:
         point = self.points[step]
         point.versions, point.inexact = versions(point.bulk), inexact
 
-    def keep_only(self, step: int) -> None:
+    def _keep_only(self, step: int) -> None:
         self.points = {step: self.points[step]}
 
-    def take_copy(self, step: int) -> None:
-        """In host memory, if it is within the limit."""
-        if sum(tensor.nbytes for tensor in self.points[step].bulk) > self._copy_limit:
+    def begin(self, step: int, *, with_copy: bool) -> None:
+        """Gives up earlier steps. The copy is in host memory, and is taken only if it is within the limit."""
+        spent = next((point.copy for point in self.points.values() if point.copy), {})
+        self._keep_only(step)
+        self.points[step].copy = None
+        if not with_copy or sum(tensor.nbytes for tensor in self.points[step].bulk) > self._copy_limit:
             return
         full = self._protected.full()
         if sum(len(packed.blob) + sum(t.nbytes for t in packed.large) for packed in full.values()) <= self._copy_limit:
-            self.points[step].copy = {name: packed.cloned() for name, packed in full.items()}
+            self.points[step].copy = {name: packed.cloned(spent.get(name)) for name, packed in full.items()}
 
     def reachable(self) -> tuple[int, ...]:
         return tuple(step for step, point in self.points.items() if point.reachable)
 
     def go_back(self, step: int) -> None:
         point = self.points[step]
-        self.keep_only(step)
+        self._keep_only(step)
         if point.bulk_changed and point.copy:
             # Loading may adopt the tensors that it is given, and the copy must outlast a failure here.
             self._protected.load_full({name: packed.cloned() for name, packed in point.copy.items()})
