@@ -20,7 +20,7 @@ import torch
 SMALL_BYTES = 64 << 10
 
 # dtype, shape, dimensions from outermost to innermost in memory, device type
-Spec = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], str]
+Spec = tuple[str, tuple[int, ...], tuple[int, ...], str]
 
 _PLAIN_TYPES: frozenset[Any] = frozenset(
     {
@@ -62,7 +62,7 @@ def pack(value: object, *, small_bytes: float = SMALL_BYTES) -> Packed:
 
 def unpack(packed: Packed) -> Any:
     end = 8 + int.from_bytes(packed.blob[:8], "little")
-    return _Unpickler(io.BytesIO(packed.blob[end:]), memoryview(packed.blob)[8:end], packed.large).load()
+    return _Unpickler(io.BytesIO(packed.blob[end:]), bytearray(memoryview(packed.blob)[8:end]), packed.large).load()
 
 
 def dumps(value: object) -> bytes:
@@ -93,12 +93,12 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     order = range(tensor.dim())
     if not tensor.is_contiguous():
         order = sorted(order, key=tensor.stride, reverse=True)  # type: ignore[assignment]
-    return tensor.dtype, tuple(tensor.shape), tuple(order), tensor.device.type
+    return str(tensor.dtype), tuple(tensor.shape), tuple(order), "cpu" if tensor.is_cpu else tensor.device.type
 
 
 def allocate(spec: Spec) -> torch.Tensor:
     dtype, shape, order, device = spec
-    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+    return torch.empty_permuted(shape, order, dtype=_dtype(dtype), device=device)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -127,7 +127,7 @@ def _array(dtype: str, shape: tuple[int, ...], data: bytes, is_scalar: bool) -> 
 
 
 def _dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
+    dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise pickle.UnpicklingError(f"{name} is not a dtype")
     return dtype
@@ -159,7 +159,7 @@ class _Pickler(pickle.Pickler):
         if kind in _PLAIN_TYPES or (kind in (type, types.FunctionType) and _BY_NAME.get(value.__name__) is value):
             return NotImplemented
         if kind is torch.dtype:
-            return _dtype, (str(value).removeprefix("torch."),)
+            return _dtype, (str(value),)
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUmM":
             return _array, (value.dtype.str, value.shape, value.tobytes(), kind is not np.ndarray)
         self.complete = False
@@ -169,8 +169,10 @@ class _Pickler(pickle.Pickler):
         if tensor.is_sparse:
             return _sparse, (tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
         if tensor.nbytes <= self._small_bytes:
+            if padding := -self._offset % tensor.element_size():  # so that it can be read where it lies
+                self.small.append(torch.zeros(padding, dtype=torch.uint8, device=tensor.device))
             self.small.append(raw_bytes(tensor))
-            self._offset += tensor.nbytes
+            self._offset += padding + tensor.nbytes
             return _small_tensor, (self._offset - tensor.nbytes, spec_of(tensor))
         identity = (tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())  # tied weights
         if identity not in self._indices:
@@ -180,14 +182,14 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, data: memoryview, large: Sequence[torch.Tensor]) -> None:
+    def __init__(self, stream: io.BytesIO, data: bytearray, large: Sequence[torch.Tensor]) -> None:
         super().__init__(stream)
 
         def small_tensor(offset: int, spec: Spec) -> torch.Tensor:
             tensor = allocate(spec)
-            if tensor.nbytes:
-                source = bytearray(data[offset : offset + tensor.nbytes])
-                raw_bytes(tensor).copy_(torch.frombuffer(source, dtype=torch.uint8))
+            if count := tensor.numel():
+                source = torch.frombuffer(data, dtype=tensor.dtype, count=count, offset=offset)
+                tensor.as_strided((count,), (1,)).copy_(source)
             return tensor
 
         self._globals = _BY_NAME | {"_small_tensor": small_tensor, "_large_tensor": lambda index: large[index]}
