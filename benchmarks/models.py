@@ -8,7 +8,7 @@ class Model:
     width: int
     depth: int
     fault_step: int  # late enough for every system's standby to be warm
-    torchft_timeout_s: float  # about the shortest with which its fault-free steps do not time out
+    torchft_timeout_s: float  # it must cover a step and a transfer of the state
 
     @property
     def steps(self) -> int:
