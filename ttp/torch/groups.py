@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from ttp.torch.work import Call, StableWork, finished
 _BACKEND = "ttp"
 # The names of torch 2.11 and of later versions; each takes its outputs as the first argument.
 _OPERATIONS = """
-    allreduce allreduce_coalesced broadcast reduce gather scatter barrier send recv recv_anysource
+    allreduce allreduce_coalesced broadcast reduce gather gather_single scatter barrier send recv recv_anysource
     allgather allgather_coalesced _allgather_base all_gather_single
     allgather_into_tensor_coalesced all_gather_single_coalesced
     reduce_scatter _reduce_scatter_base reduce_scatter_single
@@ -56,6 +57,15 @@ class StableGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch asks it for abilities. The real one would escape recoveries."""
+        return SimpleNamespace(supports_coalescing=False, supports_splitting=False, supports_time_estimate=False)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+        if self.communicator:
+            self.communicator.issue("set_timeout", timeout)
 
     def shutdown(self) -> None:
         self._plane.forget(self)
