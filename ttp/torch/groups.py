@@ -58,6 +58,10 @@ class StableGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
     def _get_backend(self, device: torch.device) -> Any:
         """torch asks it for abilities. The real one would escape recoveries."""
         return SimpleNamespace(supports_coalescing=False, supports_splitting=False, supports_time_estimate=False)
