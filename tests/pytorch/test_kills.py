@@ -72,12 +72,13 @@ def test_without_retry_an_error_replaces_the_process(rig):
 @pytest.mark.parametrize("limit", [[], ["--copy-limit=0"]])
 def test_kills_from_outside_at_any_instant(rig, tmp_path, limit):
     rng, options = random.Random(5), "--steps 60 --with logging --with no-dicts"
-    (tmp_path / "hold").touch()
+    (tmp_path / "hold").write_text("7")
     with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split(), *limit) as command:
         for number in range(1, 13):
             command.wait_for_output(f"logged {4 * number} ")
             os.kill(int((tmp_path / f"pids-{rng.randrange(4)}").read_text().split()[-1]), signal.SIGKILL)
+            (tmp_path / "hold").write_text(str(4 * number + 7))
             command.wait_for_output(f"incident {number}:")
-        (tmp_path / "hold").unlink()
+        (tmp_path / "hold").write_text("60")
         assert command.finish().code == 0
     assert rig.results() == rig.expected(options)

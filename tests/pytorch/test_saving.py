@@ -70,7 +70,7 @@ def test_state_that_is_torn_everywhere_is_not_saved(rig):
 
 def test_ctrl_c_saves_and_leaves_no_process(rig, tmp_path):
     options = "--steps 60 --with logging --with no-dicts"
-    (tmp_path / "hold").touch()
+    (tmp_path / "hold").write_text("59")
     with start_ttp(tmp_path, SCRIPTS / "rig.py", tmp_path, *options.split()) as command:
         command.wait_for_output("logged 30 ")
         command.process.send_signal(signal.SIGINT)

@@ -46,7 +46,10 @@ def reach(place):
     for number, fault in enumerate(args.fault):
         kind, rank, step, where = fault.split(":")
         marker = args.out / f"fired-{number}"
-        if rank in (str(RANK), "all") and (int(step), where) == (now["step"], place):
+        due = (int(step), where) == (now["step"], place)
+        if due and place in ("updated", "between") and (kind in ("bug", "lose") or not args.copy_limit):
+            dist.barrier()  # These tests count on all ranks being past the gate.
+        if due and rank in (str(RANK), "all"):
             if marker.exists() and kind not in ("bug", "crash", "exit"):
                 continue
             marker.write_text(str(os.getpid()))
@@ -156,10 +159,11 @@ def plain_batches(loader):
 
 
 def hold():
-    """Keeps the job in its last step for as long as the test wants it running."""
-    held = torch.tensor(int(not args.plain and now["step"] == args.steps - 1))
+    """A test that acts from outside writes the step that the job may not pass yet."""
+    limit = args.out / "hold"
+    held = torch.tensor(int(limit.exists()))
     while held:
-        held.fill_((args.out / "hold").exists())
+        held.fill_(now["step"] >= int(limit.read_text() or 0))
         dist.all_reduce(held)
 
 
