@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from processes import BIN, SCRIPTS, Command, run_ttp
+from processes import BIN, ROOT, SCRIPTS, Command, run_ttp
 
 RIG = SCRIPTS / "rig.py"
+FORKING_TORCHRUN = ROOT / "benchmarks" / "forking_torchrun.py"  # starts sooner
 
 
 def results(directory, ranks):
@@ -25,7 +26,7 @@ class Rig:
         with FileLock(f"{directory}.lock"):
             if not (directory / "output").exists():
                 directory.mkdir(exist_ok=True)
-                forking = [sys.executable, SCRIPTS / "forking_torchrun.py", "--start-method=fork", "--run-path"]
+                forking = [sys.executable, FORKING_TORCHRUN, "--start-method=fork", "--run-path"]
                 # Files stand in for torchrun's TCP store, which would listen on every interface.
                 flags = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={directory}/rdzv"]
                 command = [*(forking if options else [BIN / "torchrun"]), *flags, f"--nproc-per-node={ranks}"]

@@ -5,7 +5,7 @@ types of keys and containers, and `private/` has each rank's private state.
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from ttp.torch.packing import Packed, allocate, dumps, loads, pack, spec_of, unp
 from ttp.torch.protected import Protected
 
 _STRUCTURE = "ttp-structure"
-_SINGLE_PROCESS_WARNING = "torch.distributed is disabled"
 
 
 def save(directory: Path, states: Mapping[str, Any], protected: Protected, step: int) -> None:
@@ -37,9 +36,7 @@ def save(directory: Path, states: Mapping[str, Any], protected: Protected, step:
         structure[name] = (packed.blob, [(keys[id(tensor)], spec_of(tensor)) for tensor in packed.large])
     (directory / _STRUCTURE).write_bytes(dumps(structure))
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
-            dcp.save(plain, checkpoint_id=directory, no_dist=True)
+        _in_this_process(dcp.save, plain, directory)
     except dcp.CheckpointException as failure:
         raise _cause(failure) from None
 
@@ -52,9 +49,7 @@ def load(directory: Path, protected: Protected) -> None:
         raise UsageError(f"{directory} holds {saved}, which is not what this script protects. {remedy}")
     tensors = {key: allocate(spec) for _, entries in structure.values() for key, spec in entries}
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)
-            dcp.load(tensors, checkpoint_id=directory, no_dist=True)
+        _in_this_process(dcp.load, tensors, directory)
     except dcp.CheckpointException as failure:
         raise UsageError(f"{directory} cannot be read: {_cause(failure)}. Move it away to use an older one.") from None
     states = {n: unpack(Packed(blob, [tensors[key] for key, _ in entries])) for n, (blob, entries) in structure.items()}
@@ -66,6 +61,12 @@ def load(directory: Path, protected: Protected) -> None:
 
 def private_path(directory: Path, rank: int) -> Path:
     return directory / "private" / f"rank-{rank}"
+
+
+def _in_this_process(operation: Callable[..., object], state: dict[str, Any], directory: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        operation(state, checkpoint_id=directory, no_dist=True)
 
 
 def _cause(failure: Any) -> Exception:

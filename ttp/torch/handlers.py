@@ -40,13 +40,14 @@ class Handlers:
             timeline.points.clear()
         else:
             timeline.go_back(context.step)
+        state = self._protected.full() if context.transfers else {}
         for move in context.transfers:
             if move.source == self._rank:
-                transfer.send_snapshot(world, move.destination, self._protected.full())
+                transfer.send_snapshot(world, move.destination, state)
                 own = notes.get((self._rank, context.step))
                 transfer.send_bytes(world, move.destination, own.blob if own else self._protected.note())
             else:
-                snapshot = transfer.receive_snapshot(world, move.source, self._protected.full())
+                snapshot = transfer.receive_snapshot(world, move.source, state)
                 self._donor_note = transfer.receive_bytes(world, move.source)
                 self._protected.load_full(snapshot)
         for copy in context.private:

@@ -35,12 +35,12 @@ class Protected:
         self.open_ended = any(part.open_ended for part in self.named.values())
         self.gradients_carried = False  # the last step made no update, so the next may add to its gradients
         owned = [model.parameters() for model in self.models.values()] + [o.parameters() for o in self.optimizers]
-        self._parameters = list({id(parameter): parameter for some in owned for parameter in some}.values())
+        self.parameters = list({id(parameter): parameter for some in owned for parameter in some}.values())
         self._weights = [p for name, model in self.models.items() if name in replicated for p in model.parameters()]
         # Loaded in this order: optimizers need their groups, and DDP makes the gradients that it finds into views.
         # The added names are no identifiers, so they cannot be the script's.
         self.replicated = {
-            "ttp-parameters": parts.Parameters(self._parameters, self.optimizers),
+            "ttp-parameters": parts.Parameters(self.parameters, self.optimizers),
             **replicated,
             "ttp-ddp": parts.Closed(wrappers),
         }
@@ -92,7 +92,7 @@ class Protected:
                 "buffers": self._buffers.note(),
                 "data": self.feed.position(),
                 "objects": {name: self.named[name].state() for name in sorted(self._private_names)},
-                "gradients": [parameter.grad for parameter in self._parameters] if carried else None,
+                "gradients": [parameter.grad for parameter in self.parameters] if carried else None,
             },
             small_bytes=math.inf,
         )
@@ -108,7 +108,7 @@ class Protected:
         for name, state in note["objects"].items():
             self.named[name].load(state)
         self.gradients_carried = note["gradients"] is not None
-        for parameter, gradient in zip(self._parameters, note["gradients"] or (), strict=False):
+        for parameter, gradient in zip(self.parameters, note["gradients"] or (), strict=False):
             if parameter.grad is None or gradient is None or gradient.is_sparse:
                 parameter.grad = gradient
             else:
@@ -121,10 +121,10 @@ class Protected:
     def inexact(self) -> str:
         """Why going back to the present moment would not be exact."""
         if self.gradients_carried and self._gradient_bytes() > _MAX_CARRIED_GRADIENT_BYTES:
-            gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+            gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
             if all(gradient.isfinite().all() for gradient in gradients):  # or a GradScaler has rejected them
                 return "gradients summed over several steps were lost (use accumulate= to sum within one)"
         return ""
 
     def _gradient_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._parameters if parameter.grad is not None)
+        return sum(parameter.nbytes for parameter in self.parameters if parameter.grad is not None)

@@ -54,7 +54,6 @@ class Timeline:
         """Gives up earlier steps. The copy is in host memory, and is taken only if it is within the limit."""
         spent = next((point.copy for point in self.points.values() if point.copy), {})
         self._keep_only(step)
-        self.points[step].copy = None
         if not with_copy or sum(tensor.nbytes for tensor in self.points[step].bulk) > self._copy_limit:
             return
         full = self._protected.full()

@@ -15,8 +15,7 @@ class Updates:
     def __init__(self, protected: Protected, gate: Callable[[], None]) -> None:
         self._gate = gate
         self._protected = {id(part.target) for part in protected.optimizers}
-        self._weights = {id(parameter) for model in protected.models.values() for parameter in model.parameters()}
-        self._weights |= {id(parameter) for part in protected.optimizers for parameter in part.parameters()}
+        self._weights = set(map(id, protected.parameters))
         # Such an object may hold an optimizer, as wrappers like Lookahead do.
         self._may_be_wrapped = any(type(part) is parts.Part for part in protected.named.values())
         closed = [part.target for part in protected.named.values() if type(part) is parts.Closed]
@@ -46,7 +45,7 @@ class Updates:
             ]
 
     def catch_up_schedulers(self) -> None:
-        """Does what the rest of the block usually does, for a last checkpoint."""
+        """Does what the rest of the block usually does, after an error has cut it short."""
         states = zip(self._schedulers, self._current_epochs(), self._epochs, self._stepped_last_time, strict=True)
         for scheduler, now, was, usually in states:
             if usually and now == was:
