@@ -15,8 +15,8 @@ def test_the_data_position_of_a_stateful_loader_is_recovered(rig):
 
 
 def test_a_replacement_in_mid_warm_up_gets_each_groups_learning_rate(rig):
-    # The rates of a first step back on any other rank would show in its weights 20 steps later.
     rig.run_exactly("kill:2:6:forward", options="--steps 26")
+    assert len({tuple(rank["seen"]["rates"][6]) for rank in rig.results()}) == 1  # at the first step back
     rates = {tuple(group["lr"] for group in rank["optimizer"]["param_groups"]) for rank in rig.results()}
     [(first, second)] = rates
     assert first < second < 0.02

@@ -36,7 +36,7 @@ def test_a_bug_ends_the_job_with_state_saved_and_one_traceback(rig, fault, step)
     assert (result.code, result.checkpoints) == (1, [f"step-{step:09d}"])
     assert result.output.count("Traceback") == 1
     assert "raise ERRORS[kind]" in result.output
-    rig.run_exactly()
+    assert f"resuming at step {step} " in rig.run_exactly().output
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_rank_that_cannot_get_past_a_step_ends_the_job_with_state_saved(rig, f
 def test_a_rank_that_leaves_between_steps_saves_only_good_state(rig, fault, step):
     result = rig.run(fault)
     assert (result.code, result.checkpoints) == (1, [f"step-{step:09d}"])
-    rig.run_exactly()
+    assert f"resuming at step {step} " in rig.run_exactly().output
 
 
 def test_state_that_is_torn_everywhere_is_not_saved(rig):
@@ -77,7 +77,7 @@ def test_ctrl_c_saves_and_leaves_no_process(rig, tmp_path):
         result = command.finish()
     assert (result.code, len(result.checkpoints)) == (1, 1)
     (tmp_path / "hold").unlink()
-    rig.run_exactly(options=options)
+    assert "resuming at step" in rig.run_exactly(options=options).output
 
 
 SMALL = """

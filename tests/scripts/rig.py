@@ -168,6 +168,8 @@ def hold():
 
 
 def train(batches):
+    if "no-dicts" not in args.features:
+        seen["rates"].append([group["lr"] for group in optimizer.param_groups])
     for x, y, indices in batches:
         seen["indices"] += [] if "no-dicts" in args.features else indices.tolist()
         x.mul_(0.5)
@@ -277,7 +279,7 @@ groups = [{"params": [p for p in early if p.dim() == dim], "lr": 0.01 * dim} for
 optimizer = Optimizer(groups)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled="scaler" in args.features)
-seen, shared = {"indices": []}, {"best": 1e3}
+seen, shared = {"indices": [], "rates": []}, {"best": 1e3}
 loader, first_buckets = make_loader(), buckets()
 
 if args.plain:
