@@ -1,13 +1,19 @@
 PYTHON ?= python3
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/control.proto
 
-.PHONY: demo test lint proto check-proto test-oldest check-install bench
+.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench
 
 demo: .venv/ready
 	.venv/bin/ttp demo
 
 test: .venv/ready
 	.venv/bin/pytest -q -n 2
+
+test-thorough: .venv/ready
+	.venv/bin/pytest -q -n 2 -m repeats --thorough
+
+simulation: .venv/ready
+	cd tests && ../.venv/bin/python -m simulation $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

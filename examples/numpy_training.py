@@ -9,6 +9,7 @@ import hashlib
 import os
 import signal
 import socket
+import zlib
 
 import numpy as np
 
@@ -97,19 +98,28 @@ def main() -> None:
         rebuild=lambda context: mesh.connect(context.store),
         repair=repair,
         save=lambda context: np.save(context.directory / "state.npy", state),
+        reload=lambda context: np.copyto(state, np.load(context.directory / "state.npy")),
+        checksum=lambda context: [zlib.crc32(state)],
     )
     if not processor.replacement:  # A replacement connects in `rebuild`, along with everybody else.
         mesh.connect(processor.store)
     processor.start([ttp.ReplicaGroup(tuple(range(processor.world_size)), count=processor.world_size)])
 
-    while processor.step < args.steps:
+    while True:
         try:
+            if processor.step >= args.steps:
+                if processor.complete():
+                    break
+                continue  # A recovery came first, and may have gone back.
+            processor.between_steps()
             if args.kill == f"{rank}:{processor.step}" and not processor.replacement:
                 os.kill(os.getpid(), signal.SIGKILL)
             if args.lose_state == f"{rank}:{processor.step}":
                 args.lose_state, state[:] = None, np.nan
                 raise ttp.StateLost("uncorrectable memory error")
-            update = mesh.mean(gradient(weights, processor.step, rank))
+            own = gradient(weights, processor.step, rank)
+            with processor.waiting("the mean of the gradients"):
+                update = mesh.mean(own)
             processor.begin_update()
             momentum[:] = 0.5 * momentum + update
             weights -= 0.1 * momentum

@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from ttp.errors import ControllerLost, Interrupted, StateLost, TtpError, UsageError
+from ttp.errors import ControllerLost, FaultKind, Interrupted, StateCorrupted, StateLost, TtpError, UsageError
 
 if TYPE_CHECKING:
     from ttp.processor import (
@@ -15,31 +15,39 @@ if TYPE_CHECKING:
         PrivateCopy,
         Processor,
         RebuildContext,
+        ReloadContext,
         RenameContext,
         RepairContext,
         ReplicaGroup,
         SaveContext,
+        Snapshot,
         Store,
     )
 
 # gRPC's fork handlers hang or crash forked DataLoader workers. It reads these when it is first imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Older versions need this to go on pinging the controller while Python holds the GIL.
+os.environ.setdefault("GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS", "250")
 
 __all__ = [
     "CleanContext",
     "Context",
     "ControllerLost",
     "ExitContext",
+    "FaultKind",
     "Holdings",
     "Interrupted",
     "PrivateCopy",
     "Processor",
     "RebuildContext",
+    "ReloadContext",
     "RenameContext",
     "RepairContext",
     "ReplicaGroup",
     "SaveContext",
+    "Snapshot",
+    "StateCorrupted",
     "StateLost",
     "Store",
     "TtpError",

@@ -1,4 +1,6 @@
-"""The exceptions that ttp raises or understands."""
+"""The exceptions that ttp raises or understands, and the kinds of fault that it tells apart."""
+
+from enum import StrEnum
 
 
 class TtpError(Exception):
@@ -17,5 +19,53 @@ class ControllerLost(TtpError):
     """The controller cannot be reached, so no verdict will come."""
 
 
-class StateLost(RuntimeError):
-    """Raise or report this when the rank's state is unusable, as after an uncorrectable memory error."""
+class FaultKind(StrEnum):
+    OTHER = "other"  # perhaps a bug in the script
+    STATE_INTACT = "state-intact"  # a device error that touched no protected state
+    STATE_LOST = "state-lost"  # this rank's
+    STATE_CORRUPTED = "state-corrupted"  # and wrong values may have reached its peers
+    PRECISION = "precision"  # the device has been computing wrong results
+    DEVICE_LOST = "device-lost"  # the process cannot use it again
+    COMMUNICATION = "communication"
+    OUT_OF_MEMORY = "out-of-memory"
+    NON_FINITE = "non-finite"
+    MISMATCH = "mismatch"  # between replicas' checksums
+    BAD_CHECKPOINT = "bad-checkpoint"
+
+    @property
+    def taints_everyone(self) -> bool:
+        return self in (FaultKind.STATE_CORRUPTED, FaultKind.PRECISION)
+
+    @property
+    def loses_state(self) -> bool:
+        return self.taints_everyone or self in (FaultKind.STATE_LOST, FaultKind.DEVICE_LOST)
+
+
+class KnownFault(RuntimeError):
+    """An error that needs no classifier."""
+
+    kind = FaultKind.OTHER
+
+
+class StateLost(KnownFault):
+    """This rank's state is unusable, as after an uncorrectable memory error. It is repaired from a replica."""
+
+    kind = FaultKind.STATE_LOST
+
+
+class StateCorrupted(KnownFault):
+    """Wrong values may have spread to every rank. All go back to a checkpoint."""
+
+    kind = FaultKind.STATE_CORRUPTED
+
+
+class NonFiniteGradients(KnownFault):
+    kind = FaultKind.NON_FINITE
+
+
+class ReplicasDiffer(KnownFault):
+    kind = FaultKind.MISMATCH
+
+
+class DamagedCheckpoint(KnownFault):
+    kind = FaultKind.BAD_CHECKPOINT

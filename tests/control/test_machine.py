@@ -1,11 +1,9 @@
 """Drives the state machine with stand-in ranks that do what they are told."""
 
-import random
-
 import pytest
+from cluster import Cluster
 
-from ttp.core.events import Answer, FromRank, Send, Tick
-from ttp.core.incident import IncidentReport
+from ttp.core.events import Answer, FromRank
 from ttp.core.machine import Job, Stage
 from ttp.core.messages import (
     DISCONNECTED,
@@ -14,90 +12,13 @@ from ttp.core.messages import (
     Fault,
     Goodbye,
     Hello,
-    Holdings,
     Lost,
     Outcome,
-    Ready,
     Refusal,
-    Replace,
-    ReplicaGroup,
-    Reply,
     StopRequest,
 )
-from ttp.core.strategies import Policy
-
-EVERYONE = (ReplicaGroup((0, 1, 2, 3), 4),)
-
-
-class Cluster:
-    def __init__(self, **policy):
-        self.job, self.now = Job(4, Policy(**policy)), 0.0
-        self.incarnations, self.generations = dict.fromkeys(range(4), 0), dict.fromkeys(range(4), 0)
-        self.state = {}  # of live ranks: the step held, or None
-        self.queues = {}  # what each live or starting process has yet to do
-        self.reports, self.outcome, self.log = [], None, []
-        self.failing, self.proving = set(), True
-        for rank in range(4):
-            self.join(rank, 7)
-        self.settle()
-
-    def handle(self, event):
-        for command in self.job.handle(event, self.now):
-            match command:
-                case Send(ranks, generation, order):
-                    for rank in self.queues.keys() & ranks:
-                        self.queues[rank].append((generation, order))
-                case Replace(rank, incarnation):
-                    self.state.pop(rank, None)
-                    self.incarnations[rank], self.queues[rank] = incarnation, ["join"]
-                case IncidentReport():
-                    self.reports.append(command)
-                case Outcome():
-                    assert self.outcome is None
-                    self.outcome = command
-
-    def say(self, rank, message):
-        self.handle(FromRank(rank, self.incarnations[rank], self.generations[rank], message))
-
-    def join(self, rank, step=None):
-        self.state[rank], self.queues[rank] = step, []
-        self.handle(Hello(rank, 4, incarnation=self.incarnations[rank]))
-        self.say(rank, Ready(EVERYONE))
-
-    def kill(self, rank, cause="was killed"):
-        self.state.pop(rank, None)
-        self.queues.pop(rank, None)
-        self.handle(Lost(rank, self.incarnations[rank], cause))
-
-    def act(self, rank):
-        item = self.queues[rank].pop(0)
-        if item == "join":
-            return self.join(rank)
-        self.generations[rank], order = item
-        self.log.append((rank, order.actions[0]))
-        if self.failing & {(rank, action) for action in order.actions}:
-            return self.say(rank, Reply(order.number, error=Fault(7, "OSError: handler")))
-        match order.actions[0]:
-            case Action.STOP:
-                steps = () if self.state[rank] is None else (self.state[rank],)
-                self.say(rank, Reply(order.number, holdings=Holdings(steps, reached=8)))
-            case Action.RESUME if self.proving:
-                assert self.state[rank] is not None
-                self.say(rank, Committed(8))
-            case Action.REBUILD | Action.SAVE | Action.RENAME:
-                sources = [move.source for move in order.transfers] + [r for s in order.savers for r in s.ranks]
-                assert rank not in sources or self.state[rank] == order.step
-                if any(move.destination == rank for move in order.transfers):
-                    self.state[rank] = order.step
-                self.say(rank, Reply(order.number))
-        return None
-
-    def busy(self):
-        return [rank for rank, queue in self.queues.items() if queue]
-
-    def settle(self, until=lambda: False, stuck=()):
-        while not until() and (ranks := [rank for rank in self.busy() if rank not in stuck]):
-            self.act(ranks[0])
+from ttp.core.policy import Budget, Policy
+from ttp.errors import FaultKind
 
 
 def test_a_recovery_counts_only_when_every_rank_has_committed():
@@ -193,21 +114,18 @@ def test_a_failing_repair_falls_to_save_and_a_failing_save_says_so():
 
 
 def test_a_rank_that_does_not_stop_in_time_is_replaced():
-    cluster = Cluster(phase_timeout_s=10)
+    cluster = Cluster(hang_timeout_s=10)
     cluster.say(0, Fault(7, "RuntimeError: timed out"))
     cluster.settle(stuck=[3])
-    cluster.now = cluster.job.deadline_s
-    cluster.handle(Tick())
+    cluster.wait(10)
     cluster.settle()
     assert [report.cause for report in cluster.reports] == ["rank 3 did not stop within 10 s"]
 
 
 def test_the_only_holders_are_waited_for_however_long_they_take():
-    cluster = Cluster(phase_timeout_s=10)
+    cluster = Cluster(hang_timeout_s=10)
     cluster.kill(0)
-    for _ in range(3):
-        cluster.now = cluster.job.deadline_s
-        cluster.handle(Tick())
+    cluster.wait(100)
     cluster.settle()
     assert [(report.ranks, report.recovered) for report in cluster.reports] == [((0,), True)]
 
@@ -229,11 +147,9 @@ def test_a_replacement_that_never_comes_leads_to_a_save():
     cluster = Cluster(replacement_timeout_s=20)
     cluster.kill(3)
     cluster.settle(stuck=[3])
-    cluster.now = 19
-    cluster.handle(Tick())
+    cluster.wait(19)
     assert not cluster.queues[0]
-    cluster.now = 20
-    cluster.handle(Tick())
+    cluster.wait(1)
     cluster.settle(stuck=[3])
     assert cluster.outcome.saved_step == 7
 
@@ -252,8 +168,9 @@ def test_the_job_ends_when_all_ranks_have_finished():
     cluster = Cluster()
     for rank in range(4):
         assert cluster.outcome is None
-        cluster.say(rank, Goodbye(9))
-    assert cluster.outcome == Outcome()
+        cluster.say(rank, Goodbye(7))
+    cluster.settle()
+    assert (cluster.outcome, cluster.reports, cluster.job.state.saved) == (Outcome(), [], [7])
 
 
 @pytest.mark.parametrize(
@@ -275,24 +192,68 @@ def test_a_wrong_process_is_refused_and_the_job_is_unharmed(hello, message):
     assert job.stage is Stage.STARTING
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_any_interleaving_of_faults_ends_in_training_or_with_good_state_saved(seed):
-    rng, cluster = random.Random(seed), Cluster()
-    for _ in range(rng.randint(1, 6)):
-        rank = rng.randrange(4)
-        match rng.choices(["kill", "error", "stop"], [10, 10, 1])[0]:
-            case "kill":
-                cluster.kill(rank)
-            case "error" if rank in cluster.state:
-                cluster.say(rank, Fault(7, "RuntimeError"))
-            case "stop":
-                cluster.handle(StopRequest("asked to"))
-        for _ in range(rng.randint(0, 14)):
-            if cluster.busy():
-                cluster.act(rng.choice(cluster.busy()))
-    while cluster.busy():
-        cluster.act(rng.choice(cluster.busy()))
-    if cluster.outcome:
-        assert cluster.outcome.saved_step == 7 or 7 not in cluster.state.values()
-    else:
-        assert (cluster.job.stage, cluster.state) == (Stage.TRAINING, dict.fromkeys(range(4), 7))
+def test_the_failure_budget_counts_within_its_window():
+    cluster = Cluster(budget=Budget(2, 60))
+    for pause in (40, 40, 10):
+        cluster.kill(1)
+        cluster.settle()
+        cluster.wait(pause)
+    assert cluster.outcome is None
+    cluster.say(0, Fault(7, "MemoryError"))
+    cluster.settle()
+    assert cluster.outcome.failure == "rank 0 raised MemoryError; the failure budget of 2 in 60 s is spent"
+    assert cluster.outcome.saved_step == 7
+
+
+def test_a_preemption_does_not_spend_the_budget_or_wait_for_a_busy_rank():
+    cluster = Cluster(budget=Budget(0, 60))
+    cluster.handle(StopRequest("preempted", 15))
+    cluster.settle()
+    assert cluster.outcome == Outcome("preempted", saved_step=7, requeue=True)
+    cluster = Cluster()
+    cluster.handle(StopRequest("preempted", 15))
+    cluster.settle(stuck=[0])
+    cluster.wait(5)
+    cluster.settle()
+    assert (cluster.outcome.saved_step, cluster.outcome.requeue) == (7, True)
+
+
+def test_a_repair_that_keeps_failing_goes_by_way_of_a_checkpoint_and_loses_no_step():
+    cluster = Cluster(can_reload=True)
+    cluster.failing = {(rank, Action.REPAIR) for rank in range(4)}
+    cluster.say(1, Fault(7, "StateLost", kind=FaultKind.STATE_LOST))
+    cluster.state[1] = None
+    cluster.settle()
+    assert [(report.strategy, report.step) for report in cluster.reports] == [("reload", 7)]
+
+
+def test_a_phase_that_times_out_falls_to_the_next_strategy():
+    cluster = Cluster(phase_timeout_s=10, strategies=("retry",))
+    cluster.say(1, Fault(7, "MemoryError"))
+    for _ in range(2):
+        cluster.settle(until=lambda: cluster.queues[2] and Action.REPAIR in cluster.queues[2][0][1].actions)
+        cluster.queues[2].clear()
+        cluster.settle()
+        cluster.wait(10)
+    cluster.settle()
+    assert (cluster.outcome.failure, cluster.outcome.saved_step) == ("rank 2 took over 10 s to restore", 7)
+
+
+def test_reloads_that_get_no_further_come_to_an_end():
+    cluster = Cluster(can_reload=True, saved=[7])
+    for _ in range(4):
+        assert cluster.outcome is None
+        cluster.say(0, Fault(9, "bad sums", kind=FaultKind.PRECISION))
+        cluster.settle()
+    assert [report.strategy for report in cluster.reports] == ["reload"] * 3 + [""]
+    assert "3 reloads have not got the job past step 8" in cluster.outcome.failure
+    assert (0, Action.SAVE) not in cluster.log
+
+
+def test_a_rank_that_is_killed_once_its_script_has_ended_is_no_failure():
+    cluster = Cluster(saved=[7])
+    cluster.say(2, Goodbye(7))
+    cluster.kill(2)
+    for rank in (0, 1, 3):
+        cluster.say(rank, Goodbye(7))
+    assert (cluster.outcome, cluster.reports) == (Outcome(), [])

@@ -96,6 +96,8 @@ def test_max_restarts_starts_the_job_again(tmp_path):
         (["--spares=-1", "script.py"], "not in the range"),
         (["--nproc-per-node=many", "script.py"], "auto, cpu or gpu"),
         (["--strategies=retry,magic", "script.py"], "choose one or more of"),
+        (["--inject=kill at lunch", "script.py"], "it needs a point"),
+        (["--hang-timeout=soon", "script.py"], "Correct --hang-timeout"),
         (["--nnodes=2", "script.py"], "launches one node"),
         (["--tee=5", "script.py"], "names no streams"),
         (["--run-dir=script.py", "script.py"], "Give a writable --run-dir"),
@@ -128,7 +130,7 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
         wait_until(lambda: len(command.family()) == 7, "the spare")
         command.process.send_signal(number)
         wait_until(lambda: not command.family(), "all processes to end")
-        assert command.finish().code == (-number if number == signal.SIGKILL else 1)
+        assert command.finish().code == {signal.SIGINT: 1, signal.SIGTERM: 75, signal.SIGKILL: -9}[number]
 
 
 def test_a_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):
@@ -136,7 +138,7 @@ def test_a_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):
     with start_ttp(tmp_path, "--shutdown-timeout=600", script, ranks=1) as command:
         command.wait_for_output("up\n")
         command.process.send_signal(signal.SIGINT)
-        command.wait_for_output("send it again")
+        command.wait_for_output("stops at once")
         command.process.send_signal(signal.SIGINT)
         assert command.finish().code == 1
 

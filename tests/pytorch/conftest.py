@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from processes import BIN, ROOT, SCRIPTS, Command, run_ttp
+from processes import BIN, ROOT, SCRIPTS, Command, start_ttp
 
 RIG = SCRIPTS / "rig.py"
 FORKING_TORCHRUN = ROOT / "benchmarks" / "forking_torchrun.py"  # starts sooner
@@ -37,9 +37,13 @@ class Rig:
                     (directory / "output").write_text(run.output)
         return directory
 
-    def run(self, *faults, options="", flags=(), ranks=4):
+    def run(self, *faults, options="", flags=(), ranks=4, inject="", env=None):
+        with self.start(*faults, options=options, flags=flags, ranks=ranks, inject=inject, env=env) as command:
+            return command.finish()
+
+    def start(self, *faults, options="", flags=(), ranks=4, inject="", env=None):
         arguments = [RIG, self.directory, *options.split(), *(f"--fault={fault}" for fault in faults)]
-        return run_ttp(self.directory, *flags, *arguments, ranks=ranks)
+        return start_ttp(self.directory, *flags, f"--inject={inject}", *arguments, ranks=ranks, env=env)
 
     def results(self, ranks=4):
         return results(self.directory, ranks)
@@ -47,13 +51,14 @@ class Rig:
     def expected(self, options="", ranks=4):
         return results(self.reference(options, ranks), ranks)
 
-    def run_exactly(self, *faults, options="", flags=(), ranks=4, limit=""):
+    def run_exactly(self, *faults, options="", flags=(), ranks=4, limit="", inject="", env=None, redone=1):
         """Asserts that every fault fired, and that every rank ends with the bits of the reference."""
-        result = self.run(*faults, options=f"{options} {limit}", flags=flags, ranks=ranks)
+        result = self.run(*faults, options=f"{options} {limit}", flags=flags, ranks=ranks, inject=inject, env=env)
         assert result.code == 0
+        assert result.output.count(": injecting ") >= len([spec for spec in inject.split(";") if spec.strip()])
         assert all((self.directory / f"fired-{number}").exists() for number in range(len(faults)))
         assert self.results(ranks) == self.expected(options, ranks)
-        assert all(i["steps_redone"] <= 1 and not i["inexact"] for i in result.incidents if i["recovered"])
+        assert all(i["steps_redone"] <= redone and not i["inexact"] for i in result.incidents if i["recovered"])
         return result
 
     def process_counts(self, ranks=4):

@@ -8,7 +8,8 @@ import signal
 import pytest
 from processes import SCRIPTS, start_ttp
 
-PLACES = ["forward", "backward", "buckets", "gradients", "update", "updated", "end", "between"]
+BEFORE_GATE = ["forward", "backward", "buckets", "gradients"]
+AFTER_GATE = ["update", "updated", "end", "between"]
 
 
 def test_a_run_with_no_fault_equals_plain_pytorch(rig):
@@ -16,11 +17,13 @@ def test_a_run_with_no_fault_equals_plain_pytorch(rig):
 
 
 @pytest.mark.parametrize("rank", range(4))
-@pytest.mark.parametrize("place", PLACES)
-def test_a_rank_is_killed_on_the_first_a_middle_and_the_last_step(rig, place, rank):
-    result = rig.run_exactly(*(f"kill:{rank}:{step}:{place}" for step in (0, 4 + rank, 11)))
-    assert [(incident["ranks"], incident["strategy"]) for incident in result.incidents] == [([rank], "replace")] * 3
-    assert rig.process_counts() == [4 if each == rank else 1 for each in range(4)]
+@pytest.mark.parametrize("turn", range(4))
+def test_a_rank_is_killed_on_the_first_a_middle_and_the_last_step(rig, turn, rank):
+    places = BEFORE_GATE[turn], AFTER_GATE[turn]
+    faults = [f"kill:{rank}:{step}:{place}" for step in (0, 4 + rank, 11) for place in places]
+    result = rig.run_exactly(*faults, env={"TTP_MAX_REPEATS": "9"})
+    assert {(*incident["ranks"], incident["strategy"]) for incident in result.incidents} == {(rank, "replace")}
+    assert rig.process_counts() == [7 if each == rank else 1 for each in range(4)]
 
 
 def test_every_rank_is_killed_in_turn(rig):

@@ -28,6 +28,7 @@ CASES = {
     "model": ("job.protect(optimizer=optimizer)", "optimizer updates parameters that are not protected"),
     "optimizer": ("job.protect(model=model)", "SGD updates protected weights, but is not protected itself"),
     "lambda": ("job.protect(stats={'a': [1, lambda: 0]})", "stats['a'][1] is a builtins.function, which cannot be"),
+    "class": ("class Own: pass\njob.protect(stats={'a': Own()})", "stats['a'] is a __main__.Own, which cannot be"),
     "number": ("job.protect(best=1.5)", "best is a float, which ttp cannot restore in place. Put plain values in a"),
     "record": (f"dist.all_reduce(torch.ones(5 << 20)); {PROTECT}", "(20 MiB) cannot be kept for a replacement"),
     "sparse": (f"other = DDP(torch.nn.Embedding(2, 2, sparse=True)); {PROTECT}", "Use sparse=False"),

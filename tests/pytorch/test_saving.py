@@ -53,17 +53,15 @@ def test_a_rank_that_cannot_get_past_a_step_ends_the_job_with_state_saved(rig, f
     assert message in result.output
 
 
-@pytest.mark.parametrize(
-    ("fault", "step"), [("lose:0:5:between", 6), ("lose:0:12:export", 12), ("exit:all:5:between", 6)]
-)
+@pytest.mark.parametrize(("fault", "step"), [("lose:0:5:between", 6), ("exit:all:5:between", 6)])
 def test_a_rank_that_leaves_between_steps_saves_only_good_state(rig, fault, step):
-    result = rig.run(fault)
+    result = rig.run(fault, flags=["--strategies=retry"])
     assert (result.code, result.checkpoints) == (1, [f"step-{step:09d}"])
     assert f"resuming at step {step} " in rig.run_exactly().output
 
 
 def test_state_that_is_torn_everywhere_is_not_saved(rig):
-    result = rig.run("raise:all:5:update", ranks=1)
+    result = rig.run("raise:all:5:update", ranks=1, flags=["--strategies=retry,replace"])
     assert (result.code, result.checkpoints) == (1, [])
     assert "nothing was saved, as some of the state has no intact holder" in result.output
 
@@ -111,3 +109,5 @@ def test_plain_pytorch_loads_the_checkpoint_and_another_model_is_refused(tmp_pat
     other = run_ttp(tmp_path, "script.py", 9, ranks=2)
     assert "does not fit this script" in other.output
     assert (other.code, other.checkpoints) == (1, ["step-000000003"])
+    other = run_ttp(tmp_path, write(tmp_path, SMALL.replace("AdamW", "Adamax")), 8, ranks=2)
+    assert "has optimizer as AdamW, which this script does not" in other.output

@@ -4,6 +4,7 @@ Each rank writes a digest of everything that promise 1 covers to OUT/result-RANK
 """
 
 import argparse
+import ctypes
 import hashlib
 import itertools
 import json
@@ -11,6 +12,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,7 @@ parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--width", type=int, default=160)
 parser.add_argument("--copy-limit", type=int, default=1 << 30)
+parser.add_argument("--prefetch", type=int)
 parser.add_argument("--with", dest="features", action="append", default=[])
 args = parser.parse_args()
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -57,11 +60,25 @@ def reach(place):
                 os.kill(os.getpid(), signal.SIGKILL)
             if kind in ("exit", "quit"):
                 sys.exit(3 if kind == "exit" else 0)
+            if kind == "sleep":
+                time.sleep(600)
+            if kind == "gil":
+                ctypes.PyDLL(None).sleep(600)
+            if kind == "declared":  # Longer than the tests' hang timeout.
+                with job.slow(60):
+                    ctypes.PyDLL(None).sleep(4)
+                continue
+            if kind == "term":
+                os.kill(os.getpid(), signal.SIGTERM)
+                continue
+            if kind == "skip":
+                return True
             if kind == "lose":
                 with torch.no_grad():
                     for parameter in model.parameters():
                         parameter.fill_(float("nan"))
             raise ERRORS[kind](f"injected in {place}")
+    return False
 
 
 class Samples(Dataset):
@@ -75,6 +92,7 @@ class Samples(Dataset):
         return len(self.inputs)
 
     def __getitem__(self, index):
+        reach("data")
         noise = torch.randn(16) + np.random.rand() + random.random() + self.rng.random()
         return self.inputs[index] + 0.1 * noise, index % 4, index
 
@@ -135,7 +153,7 @@ class Optimizer(torch.optim.AdamW):
 def make_loader():
     if args.loader == "function":
         return lambda number, rank: (torch.randn(4, 16), torch.arange(4), torch.arange(4) + number)
-    common = {"batch_size": 4, "num_workers": args.workers}
+    common = {"batch_size": 4, "num_workers": args.workers, "prefetch_factor": args.prefetch}
     if args.loader == "iterable":
         return DataLoader(Stream(), **common)
     if args.loader == "stateful-shuffled":
@@ -178,6 +196,8 @@ def train(batches):
         scaler.scale(loss * (float("inf") if overflow else 1)).backward()
     reach("gradients")
     hold()
+    if "barrier" in args.features and not reach("barrier"):
+        dist.barrier()
     if "manual-accumulation" in args.features and now["step"] % 3 != 2:
         return
     scaler.step(optimizer)
@@ -251,13 +271,14 @@ def digest(value):
 if args.plain:
     dist.init_process_group("gloo", f"file://{args.out}/store", rank=RANK, world_size=WORLD_SIZE)
 else:
-    job = ttp.torch.init(copy_limit=args.copy_limit)
+    job = ttp.torch.init(copy_limit=args.copy_limit, local_copy="local-copy" in args.features)
 with (args.out / f"pids-{RANK}").open("a") as pids:
     print(os.getpid(), file=pids)
 
 # Set-up that a replacement cannot do without its peers' answers.
 settings = [{"seed": 7} if RANK == 0 else None]
 dist.broadcast_object_list(settings)
+reach("early")
 names = [None] * WORLD_SIZE
 dist.all_gather_object(names, "rank" * RANK)
 pairs = [dist.new_group(range(first, min(first + 2, WORLD_SIZE)), backend="gloo") for first in range(0, WORLD_SIZE, 2)]
@@ -274,6 +295,7 @@ model = DistributedDataParallel(
     find_unused_parameters="unused" in args.features,
     gradient_as_bucket_view="views" in args.features,
 )
+reach("late")
 early = [p for name, p in model.named_parameters() if "late-group" not in args.features or "head" not in name]
 groups = [{"params": [p for p in early if p.dim() == dim], "lr": 0.01 * dim} for dim in (1, 2)]
 optimizer = Optimizer(groups)
@@ -308,11 +330,14 @@ now["step"] = args.steps
 if any(fault.endswith("export") for fault in args.fault):
     model.half()
 reach("export")
+reach("results")
 parts = {"model": model.module, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 result = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "shared": shared}
 result["buckets"] = [first_buckets, buckets()]
 result["next draws"] = [torch.rand(1).item(), np.random.rand(), random.random()]
 (args.out / f"result-{RANK}.json").write_text(json.dumps(digest(result)))
+if "quick-exit" in args.features:
+    os._exit(0)
 if args.plain:
     dist.barrier()
 dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,17 +13,31 @@ import grpc
 from ttp.agent.linux import describe_exit
 from ttp.agent.pool import Pool, Worker
 from ttp.agent.spec import NodeSpec
-from ttp.core.messages import DISCONNECTED, LauncherHello, Lost, Notice, Outcome, Refusal, Replace, StopRequest
+from ttp.core.messages import (
+    DISCONNECTED,
+    PREEMPTING,
+    Evict,
+    LauncherHello,
+    Lost,
+    Notice,
+    Outcome,
+    Refusal,
+    Replace,
+    StopRequest,
+    Traced,
+)
 from ttp.errors import ControllerLost, TtpError, UsageError
 from ttp.storage.run_dir import RunDir
 from ttp.wire.channel import CLIENT_OPTIONS, CONNECT_TIMEOUT_S, LAUNCHER_METHOD, Identity, unreachable
 from ttp.wire.codec import Envelope, decode, encode
 
 _EXIT_GRACE_S = 10  # for ranks to run their own exit code once the state is saved
+_TERMINATION_S = 30  # for them to act on a signal after that, as under torchrun
+_TRACER_POLL_S = 0.5
 
 
 class Launcher:
-    def __init__(self, spec: NodeSpec, pool: Pool, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: NodeSpec, pool: Pool, say: Callable[[str, str], None]) -> None:
         self.interrupted = False
         self._spec, self._pool, self._say = spec, pool, say
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -52,8 +67,15 @@ class Launcher:
                 raise UsageError(answer.reason)
             for number in signals:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
             environment = {"TTP_CONTROLLER": controller}
-            work = (self._write(call), self._obey(call, environment), self._populate(environment))
+            work = (
+                self._write(call),
+                self._obey(call, environment),
+                self._populate(environment),
+                self._watch_tracers(),
+            )
             tasks = [asyncio.create_task(job) for job in work]
             for task in tasks:
                 task.add_done_callback(self._check)
@@ -68,6 +90,26 @@ class Launcher:
         self._quiet.set()
         await self._pool.keep_spares(environment, self._quiet)
 
+    async def _watch_tracers(self) -> None:
+        """A rank that gdb has stopped cannot say so itself."""
+        known: set[int] = set()
+        while True:
+            await asyncio.sleep(_TRACER_POLL_S)
+            traced = self._pool.traced_ranks()
+            for ranks, now in ((traced, True), (known - traced, False)):
+                if ranks:
+                    self._send(Traced(tuple(ranks), now))
+            known = traced
+
+    def _suspend(self) -> None:
+        """The ranks have sessions of their own, so Ctrl-Z would not reach them."""
+        self._pool.signal_ranks(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._pool.signal_ranks(signal.SIGCONT)
+
+    def _send(self, body: object) -> None:
+        self._outbox.put_nowait(encode(Envelope(body)))
+
     async def _write(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             while data := await self._outbox.get():
@@ -79,15 +121,17 @@ class Launcher:
                 case Replace(rank, incarnation):
                     self._quiet.clear()
                     await self._pool.start(rank, incarnation, environment)
-                case Notice(text):
-                    self._say(text)
+                case Evict(rank):
+                    self._pool.evict(rank)
+                case Notice(text, details):
+                    self._say(text, details)
                     self._quiet.set()
                     self._failed.clear()
                 case Outcome():
                     self._end(body)
                     return
         self._abandoned = True
-        self._say("lost the controller; the job goes on unprotected")
+        self._say("lost the controller; the job goes on unprotected", "")
         await self._pool.ranks_ended()
         self._end(Outcome())
 
@@ -104,40 +148,50 @@ class Launcher:
 
     def _on_exit(self, worker: Worker) -> None:
         assert worker.rank is not None and worker.exit_code is not None
-        lost = Lost(worker.rank, worker.incarnation, describe_exit(worker.exit_code), clean=worker.exit_code == 0)
-        self._outbox.put_nowait(encode(Envelope(lost)))
-        if not lost.clean:
+        lost = Lost(worker.rank, worker.incarnation, describe_exit(worker.exit_code), worker.exit_code)
+        self._send(lost)
+        if worker.exit_code:
             self._failed.append(worker)
             if self._abandoned:
                 self._end(Outcome(f"rank {lost.rank} {lost.cause}"))
 
     def _on_signal(self, number: signal.Signals) -> None:
-        reason = f"the launcher received {number.name}"
+        reason, preempting = f"the launcher received {number.name}", number in PREEMPTING
+        if self.interrupted and preempting:
+            return  # Schedulers repeat themselves, and end with SIGKILL.
         if self.interrupted or self._outcome.done() or self._abandoned:
             self.interrupted = True
             self._hurry.set()
-            self._end(Outcome(reason))
+            self._end(Outcome(reason, requeue=preempting))
             return
         self.interrupted, self._stop_signal = True, number
-        self._say(f"{number.name}: saving and stopping; send it again to stop at once")
-        self._outbox.put_nowait(encode(Envelope(StopRequest(reason))))
-        late = Outcome(f"{reason}; nothing was saved within {self._spec.shutdown_timeout_s:g} s (--shutdown-timeout)")
-        asyncio.get_running_loop().call_later(self._spec.shutdown_timeout_s, self._end, late)
+        self._say(f"{number.name}: saving and stopping; Ctrl-C now stops at once", "")
+        self._send(StopRequest(reason, number * preempting))
+        if (limit_s := self._spec.shutdown_timeout_s) is not None:
+            late = Outcome(f"{reason}; nothing was saved within {limit_s:g} s (--shutdown-timeout)", requeue=preempting)
+            asyncio.get_running_loop().call_later(limit_s, self._give_up, late)
+
+    def _give_up(self, outcome: Outcome) -> None:
+        self._hurry.set()
+        self._end(outcome)
 
     async def _wind_down(self, outcome: Outcome) -> Outcome:
         culprit = self._failed[0] if self._failed else None
         if not outcome.failure:
             await self._wait_for_ranks(None)
             # Their exit codes come after the controller has let them go.
-            culprit = next((worker for worker in self._pool.ranks.values() if worker.exit_code != 0), None)
-            if culprit:
-                code = -signal.SIGKILL if culprit.exit_code is None else culprit.exit_code
-                outcome = Outcome(f"rank {culprit.rank} {describe_exit(code)}")
+            culprit = None
+            for worker in self._pool.ranks.values():
+                code = -signal.SIGKILL if worker.exit_code is None else worker.exit_code
+                if code < 0 and not self._abandoned:
+                    self._say(f"rank {worker.rank} {describe_exit(code)} after its work was complete", "")
+                elif code and not culprit:
+                    culprit, outcome = worker, Outcome(f"rank {worker.rank} {describe_exit(code)}")
         else:
             if outcome.saved_step is not None:
                 await self._wait_for_ranks(_EXIT_GRACE_S)
             self._pool.signal_ranks(self._stop_signal)
-            await self._wait_for_ranks(self._spec.shutdown_timeout_s)
+            await self._wait_for_ranks(self._spec.shutdown_timeout_s or _TERMINATION_S)
             for worker in self._failed:  # The controller may have ended the job on seeing the connection close.
                 vague, cause = (
                     f"rank {worker.rank} {end}" for end in (DISCONNECTED, describe_exit(worker.exit_code or 0))

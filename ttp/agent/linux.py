@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+from pathlib import Path
 
 import psutil
 
@@ -32,6 +33,20 @@ def children() -> list[int]:
 def signal_group(leader: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
+
+
+def is_traced(pid: int) -> bool:
+    try:
+        return b"\nTracerPid:\t0\n" not in Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return False
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 def describe_exit(code: int) -> str:

@@ -48,9 +48,10 @@ class Pool:
         self._start_template()
 
     async def start(self, rank: int, incarnation: int, environment: dict[str, str]) -> None:
-        if (old := self.ranks.get(rank)) and old.exit_code is None:
-            linux.signal_group(old.pid)
+        self.evict(rank)
         worker = self._spares.pop(0) if self._spares else await self._fork()
+        if linux.is_stopped(worker.pid):
+            linux.signal_group(worker.pid, signal.SIGCONT)
         worker.rank, worker.incarnation = rank, incarnation
         self.ranks[rank] = worker
         self._changed.set()
@@ -63,6 +64,13 @@ class Pool:
             worker.pumps[-1].start()
         if worker.exit_code is not None:
             self.on_exit(worker)
+
+    def evict(self, rank: int) -> None:
+        if (worker := self.ranks.get(rank)) and worker.exit_code is None:
+            linux.signal_group(worker.pid)
+
+    def traced_ranks(self) -> set[int]:
+        return {rank for rank, worker in self.ranks.items() if worker.exit_code is None and linux.is_traced(worker.pid)}
 
     async def keep_spares(self, environment: dict[str, str], quiet: asyncio.Event) -> None:
         """Forks only while `quiet` is set, as it would take processor time from a recovery."""

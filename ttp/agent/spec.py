@@ -44,7 +44,9 @@ class NodeSpec:
     master_port: int = 29500
     max_restarts: int = 0
     restart_count: int = 0
-    shutdown_timeout_s: float = 30
+    shutdown_timeout_s: float | None = None
+    injections: tuple[str, ...] = ()
+    started: float = 0  # on time.time()
 
     def log_file(self, rank: int) -> Path:
         return self.log_dir / f"rank-{rank}.log"
@@ -69,6 +71,9 @@ class NodeSpec:
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "TTP_RUN_DIR": self.run_dir,
         }
+        if self.injections:
+            fixed["TTP_INJECT"] = ";".join(self.injections)
+        fixed["TTP_STARTED"] = self.started
         return {name: str(value) for name, value in (defaults | dict(os.environ) | fixed).items()}
 
     def rank_environment(self, rank: int, incarnation: int) -> dict[str, str]:

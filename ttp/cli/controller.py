@@ -10,7 +10,7 @@ import click
 from ttp.cli.terminal import reporting_errors, say, show_failure
 from ttp.controller.server import serve
 from ttp.controller.settings import Settings, load_settings
-from ttp.core.messages import Outcome, StopRequest
+from ttp.core.messages import PREEMPTING, Outcome, StopRequest
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,14 +26,14 @@ def main(config: Path | None, **flags: str | None) -> None:
         settings = load_settings(config, **flags)
         outcome = asyncio.run(_run(settings))
     if outcome.failure:
-        show_failure(outcome, settings.run_dir)
-        raise SystemExit(1)
+        raise SystemExit(show_failure(outcome, settings.run_dir))
     say("the job finished")
 
 
 for _name, _field in Settings.model_fields.items():
     _default = ",".join(_field.default) if isinstance(_field.default, tuple) else _field.default
-    _help = f"{_field.description}  [{'required' if _field.is_required() else f'default: {_default}'}]"
+    _note = "  [required]" if _field.is_required() else "" if _default is None else f"  [default: {_default}]"
+    _help = f"{_field.description}{_note}"
     main.params.append(click.Option([f"--{_name.replace('_', '-')}"], metavar="VALUE", help=_help))
 
 
@@ -42,10 +42,11 @@ async def _run(settings: Settings) -> Outcome:
         dispatcher, loop = controller.dispatcher, asyncio.get_running_loop()
 
         def on_signal(number: signal.Signals) -> None:
-            loop.remove_signal_handler(number)  # A second one ends the process.
-            dispatcher.handle(StopRequest(f"the controller received {number.name}"))
+            if number is signal.SIGINT:
+                loop.remove_signal_handler(number)  # A second one ends the process.
+            dispatcher.handle(StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING)))
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, *PREEMPTING):
             loop.add_signal_handler(number, on_signal, number)
         say(f"listening on {controller.address}; metrics at http://{controller.metrics_address}/metrics")
         return await dispatcher.outcome

@@ -1,15 +1,14 @@
 """The `ttp demo` command."""
 
-import importlib.util
 import json
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from typing import TYPE_CHECKING
 
 import click
+
+from ttp.cli.own_jobs import require_torch, start_python
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -23,8 +22,7 @@ _PROGRAM = "ttp.cli.demo_training"
 @click.command()
 def demo() -> None:
     """Train a small transformer through two real faults, and compare it with plain DDP."""
-    if not (importlib.util.find_spec("torch") and importlib.util.find_spec("numpy")):
-        raise click.ClickException("the demo needs PyTorch and NumPy. Install them with: pip install torch numpy")
+    require_torch()
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = ("{task.description:<10}", BarColumn(), MofNCompleteColumn(), "{task.fields[loss]}", TimeElapsedColumn())
@@ -48,11 +46,8 @@ def demo() -> None:
 def _train(progress: "Progress", title: str, arguments: list[object], *, kill: bool) -> set[str]:
     """Returns the digests of the ranks' final weights."""
     task = progress.add_task(title, total=_STEPS, loss="")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TTP_", "PET_"))}
-    environment = inherited | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-P", "-m", *map(str, arguments)]
     pids, weights = {}, set()
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+    with start_python(arguments) as run:
         for line in run.stdout or ():
             match json.loads(line) if line.startswith('{"rank"') else None:
                 case {"rank": rank, "pid": pid}:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +18,9 @@ def launch(
     signals: Sequence[signal.Signals],
     controller: str | None,
     config: Path | None,
-    strategies: str | None,
+    flags: Mapping[str, str | None],
 ) -> int:
-    """Returns the exit code."""
+    """Returns the exit code. `flags` are settings for the launcher's own controller."""
 
     async def attempt(spec: NodeSpec) -> int | None:
         async with contextlib.AsyncExitStack() as stack:
@@ -34,9 +34,7 @@ def launch(
 
             address = controller
             if address is None:
-                settings = load_settings(
-                    config, run_dir=spec.run_dir, world_size=spec.world_size, strategies=strategies
-                )
+                settings = load_settings(config, run_dir=spec.run_dir, world_size=spec.world_size, **flags)
                 address = (await stack.enter_async_context(serve(settings))).address
             split_address(address)
             try:
@@ -44,12 +42,14 @@ def launch(
             except OSError as error:
                 raise UsageError(f"cannot use {spec.log_dir}: {error.strerror}. Give a writable --log-dir.") from None
             say(f"run directory {spec.run_dir}")
+            for injection in spec.injections:
+                say(f"FAULT INJECTION IS ON: {injection}")
             launcher = Launcher(spec, pool, say)
             outcome = await launcher.run(address, signals)
         if not outcome.failure:
             return 0
-        show_failure(outcome, spec.run_dir)
-        return 1 if launcher.interrupted else None
+        code = show_failure(outcome, spec.run_dir)
+        return code if launcher.interrupted or outcome.requeue else None
 
     for restart in range(spec.max_restarts + 1):
         if restart:

@@ -2,6 +2,7 @@
 
 import click
 
+from ttp.cli.chaos import chaos
 from ttp.cli.demo import demo
 from ttp.cli.run import run
 
@@ -14,3 +15,4 @@ def main() -> None:
 
 main.add_command(run)
 main.add_command(demo)
+main.add_command(chaos)

@@ -15,6 +15,7 @@ from ttp.agent.spec import Console, NodeSpec, Program
 from ttp.cli.terminal import reporting_errors
 from ttp.cli.torchrun_flags import flag, other_flags, process_count, rank_set, signal_list, stream_masks
 from ttp.core.strategies import STRATEGY_NAMES
+from ttp.faults.spec import parse
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
@@ -29,6 +30,29 @@ from ttp.core.strategies import STRATEGY_NAMES
 )
 @click.option("--spares", type=click.IntRange(0, 64), default=1, help="Processes kept ready to take a rank.")
 @click.option("--strategies", metavar="LIST", help="Strategies to allow.", show_default=",".join(STRATEGY_NAMES))
+@click.option(
+    "--hang-timeout",
+    metavar="SECONDS",
+    help="How long ranks may wait for another.",
+    show_default="the process group's timeout",
+)
+@click.option(
+    "--checkpoint-every", metavar="N|TIME", help="Steps, or a time such as 90s or 2h; 0 for none.", show_default="10m"
+)
+@click.option("--keep-checkpoints", metavar="N", help="Checkpoints to keep.", show_default="2")
+@click.option(
+    "--checksum-every", metavar="N", help="Steps between comparisons of the replicas; 0 for none.", show_default="auto"
+)
+@click.option(
+    "--non-finite", metavar="stop|skip", help="If a retry gives non-finite gradients too.", show_default="stop"
+)
+@click.option("--failure-budget", metavar="N/TIME", help="Such as 10/1h, or 25%/30m of the ranks.", show_default="none")
+@click.option(
+    "--inject",
+    metavar="SPEC",
+    multiple=True,
+    help='A fault to cause, such as "kill at backward when rank=1 and step=50".',
+)
 @click.option("--config", type=Path, envvar="TTP_CONFIG", metavar="FILE", help="TOML file of controller settings.")
 @click.option("--controller", metavar="HOST:PORT", help="Use this running ttp-controller; give its --run-dir too.")
 @flag("module", "-m", is_flag=True, help="Run SCRIPT as a module, like python -m.")
@@ -42,8 +66,15 @@ from ttp.core.strategies import STRATEGY_NAMES
 @flag("rdzv-id", default="none", help="Sets TORCHELASTIC_RUN_ID.")
 @flag("master-addr", default="127.0.0.1", help="Sets MASTER_ADDR.")
 @flag("master-port", type=click.IntRange(0, 65535), help="Sets MASTER_PORT.", show_default="a free port")
-@flag("signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", callback=signal_list, help="These save and stop.")
-@flag("shutdown-timeout", type=click.FloatRange(0), default=30, help="Seconds to save after such a signal.")
+@flag(
+    "signals-to-handle",
+    default="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+    callback=signal_list,
+    help="These save and stop.",
+)
+@flag(
+    "shutdown-timeout", type=click.FloatRange(0), help="Seconds to save after such a signal.", show_default="no limit"
+)
 @other_flags
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -52,7 +83,7 @@ def run(
     nproc_per_node: int,
     run_dir: Path | None,
     spares: int,
-    strategies: str | None,
+    inject: tuple[str, ...],
     config: Path | None,
     controller: str | None,
     module: bool,
@@ -67,9 +98,10 @@ def run(
     master_addr: str,
     master_port: int | None,
     signals_to_handle: list[signal.Signals],
-    shutdown_timeout: float,
+    shutdown_timeout: float | None,
     script: str,
     arguments: tuple[str, ...],
+    **settings: str | None,
 ) -> None:
     """Run a training script on this node, in place of torchrun.
 
@@ -78,8 +110,13 @@ def run(
     program = _program(script, arguments, module=module, no_python=no_python)
     if controller and not run_dir:
         raise click.UsageError("--controller needs that controller's credentials. Give its --run-dir too.")
-    if controller and (strategies or config or max_restarts):
-        raise click.UsageError("--strategies, --config and --max-restarts need ttp run's own controller. Drop them.")
+    given = [name for name, value in (settings | {"config": config, "max_restarts": max_restarts}).items() if value]
+    if controller and given:
+        raise click.UsageError(
+            f"--{given[0].replace('_', '-')} needs ttp run's own controller. Drop it, or --controller."
+        )
+    with reporting_errors():
+        injections = tuple(each.text for text in (os.environ.get("TTP_INJECT", ""), *inject) for each in parse(text))
     run_dir = (run_dir or Path("ttp-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")).absolute()
     masks = stream_masks(redirects, nproc_per_node, "--redirects"), stream_masks(tee, nproc_per_node, "--tee")
     spec = NodeSpec(
@@ -95,11 +132,13 @@ def run(
         master_port=_free_port(master_port or 0),
         max_restarts=max_restarts,
         shutdown_timeout_s=shutdown_timeout,
+        injections=injections,
+        started=time.time(),
     )
     from ttp.cli.launch import launch
 
     with reporting_errors():
-        raise SystemExit(launch(spec, signals_to_handle, controller, config, strategies))
+        raise SystemExit(launch(spec, signals_to_handle, controller, config, settings))
 
 
 def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python: bool) -> Program:

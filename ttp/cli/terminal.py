@@ -6,25 +6,33 @@ from pathlib import Path
 
 import click
 
-from ttp.core.messages import Outcome
+from ttp.core.messages import REQUEUE_EXIT_CODE, Outcome
 from ttp.errors import TtpError, UsageError
 from ttp.storage.checkpoints import final_path
 from ttp.storage.run_dir import RunDir
 
 
-def say(text: str) -> None:
+def say(text: str, details: str = "") -> None:
     printable = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
     with contextlib.suppress(OSError):  # A closed terminal must not end the job.
         click.echo(f"ttp: {printable}", err=True)
+    _show_lines(details)
 
 
-def show_failure(outcome: Outcome, run_dir: Path) -> None:
-    if outcome.traceback:
-        click.echo(outcome.traceback.rstrip(), err=True)
+def show_failure(outcome: Outcome, run_dir: Path) -> int:
+    """Returns the exit code."""
+    _show_lines(outcome.traceback)
     say(f"the job stopped: {outcome.failure}")
     if outcome.saved_step is not None:
-        say(f"saved {final_path(RunDir(run_dir).checkpoints, outcome.saved_step)}")
+        say(f"the newest checkpoint is {final_path(RunDir(run_dir).checkpoints, outcome.saved_step)}")
         say(f"to resume, run again with --run-dir {run_dir}")
+    return REQUEUE_EXIT_CODE if outcome.requeue else 1
+
+
+def _show_lines(text: str) -> None:
+    if text:
+        with contextlib.suppress(OSError):
+            click.echo(text.rstrip(), err=True)
 
 
 @contextlib.contextmanager

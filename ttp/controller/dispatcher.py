@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import math
 
 from ttp.controller.metrics import Metrics
 from ttp.controller.rendezvous import Rendezvous
-from ttp.core.events import Answer, Event, FromRank, Send, Tick
+from ttp.core.events import Answer, Event, FromRank, Pulse, Send, Tick
 from ttp.core.incident import IncidentReport
 from ttp.core.machine import Job
 from ttp.core.messages import (
     DISCONNECTED,
+    PING_S,
     Entry,
+    Evict,
     Heartbeat,
     Hello,
     LauncherHello,
@@ -22,10 +25,12 @@ from ttp.core.messages import (
     Refusal,
     Replace,
     StopRequest,
+    Traced,
     Welcome,
 )
 from ttp.storage.run_dir import RunDir
 from ttp.wire.codec import Envelope, encode
+from ttp.wire.sockets import connections
 
 log = logging.getLogger("ttp.controller")
 
@@ -35,7 +40,8 @@ TERM = 1  # A job has one controller for its whole life.
 class Peer:
     """One stream, to a rank or a launcher."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: tuple[str, int]) -> None:
+        self.address = address
         self.outbox: asyncio.Queue[bytes | None] = asyncio.Queue()  # None ends the stream
         self.rank: int | None = None
         self.incarnation = 0
@@ -84,7 +90,7 @@ class Dispatcher:
         body = envelope.body
         if isinstance(body, LauncherHello):
             self._admit_launcher(peer, body)
-        elif isinstance(body, Lost | StopRequest) and peer in self._launchers:
+        elif isinstance(body, Lost | StopRequest | Traced) and peer in self._launchers:
             self.handle(body)
 
     def closed(self, peer: Peer) -> None:
@@ -108,8 +114,11 @@ class Dispatcher:
                 case Send(ranks, generation, order):
                     for rank in self._ranks.keys() & ranks:
                         self._ranks[rank].send(order, generation)
-                case Replace():
-                    self._replace(command)
+                case Replace() | Evict():
+                    self._fence(command)
+                case Notice(text, details):
+                    log.info("%s", f"{text}\n{details}".rstrip())
+                    self._tell_launchers(command)
                 case IncidentReport():
                     self._report(command)
                 case Outcome():
@@ -119,7 +128,19 @@ class Dispatcher:
         if isinstance(event, Tick) or deadline != (self._timer.when() if self._timer else None):
             if self._timer:
                 self._timer.cancel()
-            self._timer = None if deadline is None else loop.call_at(deadline, self.handle, Tick())
+            self._timer = None if deadline is None else loop.call_at(deadline, self._tick)
+
+    def _tick(self) -> None:
+        """A rank that holds the GIL sends no message, but its gRPC library still pings."""
+        overdue = [self._ranks[rank] for rank in self.job.overdue() if rank in self._ranks]
+        quiet_s = {
+            (each.peer[0].removeprefix("::ffff:"), each.peer[1]): each.quiet_s()
+            for each in (connections() if overdue else ())
+        }
+        for peer in overdue:
+            if (age_s := quiet_s.get(peer.address, math.inf)) < 1.25 * PING_S and peer.rank is not None:
+                self.handle(Pulse(peer.rank, peer.incarnation, age_s))
+        self.handle(Tick())
 
     def _admit_launcher(self, peer: Peer, hello: LauncherHello) -> None:
         world_size = len(self.job.state.members)
@@ -146,9 +167,9 @@ class Dispatcher:
             if asker in self._ranks:
                 self._ranks[asker].send(entries, generation)
 
-    def _replace(self, command: Replace) -> None:
+    def _fence(self, command: Replace | Evict) -> None:
         if old := self._ranks.pop(command.rank, None):
-            old.refuse(f"rank {command.rank} was given to another process.")
+            old.refuse(f"the job has given up on this process, which was rank {command.rank}.")
         for launcher in self._launchers:
             if command.rank in launcher.launches:
                 launcher.send(command)

@@ -5,6 +5,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -12,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ttp.controller.dispatcher import Dispatcher, Peer
 from ttp.controller.settings import Settings
-from ttp.core.machine import Job, Origin
+from ttp.core.machine import Job
 from ttp.errors import UsageError
 from ttp.storage import checkpoints
 from ttp.storage.run_dir import RunDir
@@ -36,8 +37,8 @@ async def serve(settings: Settings) -> AsyncIterator[Controller]:
     with run_dir.hold():
         ensure_credentials(run_dir.credentials)
         checkpoints.remove_partial(run_dir.checkpoints)
-        origin, notices = _find_origin(run_dir, settings.world_size)
-        job = Job(settings.world_size, settings.policy(), str(run_dir.checkpoints), origin)
+        saved, notices = _find_checkpoints(run_dir, settings.world_size)
+        job = Job(settings.world_size, settings.policy(), str(run_dir.checkpoints), saved)
         dispatcher = Dispatcher(job, run_dir, notices)
         with dispatcher.metrics.serve(settings.metrics_listen) as metrics_address:
             server = await _build_server(dispatcher)
@@ -48,20 +49,22 @@ async def serve(settings: Settings) -> AsyncIterator[Controller]:
                 yield Controller(address, metrics_address, dispatcher)
             finally:
                 await server.stop(_FAREWELL_S if dispatcher.outcome.done() else None)
+                checkpoints.remove_partial(run_dir.checkpoints)
 
 
-def _find_origin(run_dir: RunDir, world_size: int) -> tuple[Origin, list[str]]:
+def _find_checkpoints(run_dir: RunDir, world_size: int) -> tuple[list[int], list[str]]:
     found, damaged = checkpoints.newest(run_dir.checkpoints)
-    notices = [f"skipping {path}, which has missing or cut files" for path in damaged]
+    notices = [f"skipping a checkpoint: {problem}" for problem in damaged]
     if found is None:
-        return Origin(), notices
+        return [], notices
     if found.world_size != world_size:
         raise UsageError(
             f"{found.path} was saved by {found.world_size} ranks, and this job has {world_size}. "
             f"Run with {found.world_size} ranks, or give another --run-dir to start afresh."
         )
     inexact = f"; NOT EXACT: {found.inexact}" if found.inexact else ""
-    return Origin(found.step, str(found.path)), [*notices, f"resuming at step {found.step} from {found.path}{inexact}"]
+    saved = [step for step in checkpoints.steps(run_dir.checkpoints) if step <= found.step]
+    return saved, [*notices, f"resuming at step {found.step} from {found.path}{inexact}"]
 
 
 async def _build_server(dispatcher: Dispatcher) -> grpc.aio.Server:
@@ -92,7 +95,7 @@ def _stream_handler(
             peer.outbox.put_nowait(None)
 
     async def stream(requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        peer = Peer()
+        peer = Peer(split_address(unquote(context.peer()).partition(":")[2]))
         reader = asyncio.create_task(read(requests, peer))
         try:
             while (data := await peer.outbox.get()) is not None:

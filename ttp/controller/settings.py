@@ -3,14 +3,17 @@
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ttp.controller import quantities
+from ttp.core.messages import PING_S
+from ttp.core.policy import Policy
 from ttp.core.roster import MAX_WORLD_SIZE
-from ttp.core.strategies import STRATEGY_NAMES, Policy
+from ttp.core.strategies import STRATEGY_NAMES
 from ttp.errors import UsageError
 from ttp.wire.channel import split_address
 
@@ -18,7 +21,7 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TTP_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="TTP_", env_ignore_empty=True, frozen=True, coerce_numbers_to_str=True)
 
     run_dir: Path = Field(description="Directory for checkpoints, incidents and credentials.")
     world_size: int = Field(ge=1, le=MAX_WORLD_SIZE, description="Number of ranks.")
@@ -32,6 +35,43 @@ class Settings(BaseSettings):
         Policy.replacement_timeout_s, description="Seconds for a replacement to finish its set-up."
     )
     heartbeat_interval: Seconds = Field(Policy.heartbeat_s, description="Seconds between a rank's heartbeats.")
+    silence_timeout: Seconds = Field(
+        Policy.silence_timeout_s,
+        validate_default=True,
+        description="Seconds of silence after which a rank counts as frozen.",
+    )
+    hang_timeout: Seconds | None = Field(
+        None, description="Seconds that ranks may wait in a collective; by default, the process group's timeout."
+    )
+    hang_warning: Seconds = Field(Policy.hang_warning_s, description="Seconds of such waiting before a warning.")
+    checkpoint_every: str = Field("10m", description="Steps, or a time such as 90s, 10m or 2h; 0 for no checkpoints.")
+    keep_checkpoints: int = Field(Policy.keep_checkpoints, ge=1, le=10**6, description="Checkpoints to keep.")
+    checksum_every: str = Field("auto", description="Steps between comparisons of the replicas, auto, or 0 for never.")
+    non_finite: Literal["stop", "skip"] = Field(
+        "stop", description="If a retry gives non-finite gradients too: stop or skip."
+    )
+    failure_budget: str = Field(
+        "none", description="Failures allowed in a time, such as 10/1h, or 25%/30m of the ranks."
+    )
+    max_repeats: int = Field(
+        Policy.max_repeats, ge=2, le=10**6, description="Times that a fault may come with no progress between."
+    )
+
+    @field_validator("silence_timeout")
+    @classmethod
+    def _outlasts_heartbeats(cls, seconds: float, others: ValidationInfo) -> float:
+        least = 3 * max(others.data.get("heartbeat_interval", 0), PING_S)
+        if seconds < least:
+            raise ValueError(
+                f"a brief delay could evict a healthy rank. Give at least {least:g}, which is three heartbeats or pings"
+            )
+        return seconds
+
+    @field_validator("checkpoint_every", "checksum_every", "failure_budget")
+    @classmethod
+    def _readable(cls, text: str, field: ValidationInfo) -> str:
+        getattr(quantities, field.field_name or "")(text)
+        return text
 
     @field_validator("strategies", mode="before")
     @classmethod
@@ -55,7 +95,23 @@ class Settings(BaseSettings):
         return address
 
     def policy(self) -> Policy:
-        return Policy(self.strategies, self.phase_timeout, self.replacement_timeout, self.heartbeat_interval)
+        checkpoint_steps, checkpoint_s = quantities.checkpoint_every(self.checkpoint_every)
+        return Policy(
+            strategies=self.strategies,
+            phase_timeout_s=self.phase_timeout,
+            replacement_timeout_s=self.replacement_timeout,
+            heartbeat_s=self.heartbeat_interval,
+            silence_timeout_s=self.silence_timeout,
+            hang_timeout_s=self.hang_timeout,
+            hang_warning_s=self.hang_warning,
+            max_repeats=self.max_repeats,
+            budget=quantities.failure_budget(self.failure_budget, self.world_size),
+            skip_non_finite=self.non_finite == "skip",
+            checksum_every=quantities.checksum_every(self.checksum_every),
+            checkpoint_s=checkpoint_s,
+            checkpoint_steps=checkpoint_steps,
+            keep_checkpoints=self.keep_checkpoints,
+        )
 
 
 def load_settings(file: Path | None = None, **flags: object) -> Settings:

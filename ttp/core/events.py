@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 
 from ttp.core.incident import IncidentReport
-from ttp.core.messages import Hello, Lost, Order, Outcome, RankMessage, Refusal, Replace, StopRequest, Welcome
+from ttp.core.messages import (
+    Evict,
+    Hello,
+    Lost,
+    Notice,
+    Order,
+    Outcome,
+    RankMessage,
+    Refusal,
+    Replace,
+    StopRequest,
+    Traced,
+    Welcome,
+)
 
 
 @dataclass(frozen=True)
@@ -12,6 +25,15 @@ class FromRank:
     incarnation: int
     generation: int
     message: RankMessage
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The rank's process runs, though it has sent no message."""
+
+    rank: int
+    incarnation: int
+    age_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -33,5 +55,5 @@ class Send:
     order: Order
 
 
-Event = Hello | FromRank | Lost | StopRequest | Tick
-Command = Answer | Send | Replace | IncidentReport | Outcome
+Event = Hello | FromRank | Lost | StopRequest | Traced | Pulse | Tick
+Command = Answer | Send | Replace | Evict | Notice | IncidentReport | Outcome

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from signal import SIGABRT
 
-from ttp.core.messages import Fault, Lost
+from ttp.core.messages import DISCONNECTED, Checksums, Fault, Lost
+from ttp.core.words import name_ranks
+from ttp.errors import FaultKind
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,15 @@ class IncidentReport:
     phases_s: dict[str, float]
     inexact: str = ""
     traceback: str = ""
+    kind: str = ""  # of the error, if there was one
+    skipped: bool = False
 
     def line(self) -> str:
         seconds = f"{self.duration_s:.3f} s"
         if self.recovered:
             redone = f"{self.steps_redone} step{'' if self.steps_redone == 1 else 's'} redone"
             result = f"{self.strategy} took {seconds}, resumed at step {self.step}, {redone}"
+            result += ", its update skipped" * self.skipped
         elif self.strategy:
             result = f"{self.strategy} took {seconds}, step {self.step} saved"
         else:
@@ -32,36 +38,86 @@ class IncidentReport:
         return f"incident {self.number}: {self.cause}; {result}" + (f"; NOT EXACT: {self.inexact}" * bool(self.inexact))
 
 
+@dataclass(frozen=True)
+class Error:
+    rank: int | None  # None if no rank is to blame
+    fault: Fault
+    raised: bool = True  # or else the controller found it, and the summary tells it all
+
+    @property
+    def may_be_echo(self) -> bool:
+        return self.raised and self.fault.kind is FaultKind.COMMUNICATION
+
+    def __str__(self) -> str:
+        return (
+            f"rank {self.rank} raised {self.fault.summary}"
+            if self.raised and self.rank is not None
+            else self.fault.summary
+        )
+
+
 @dataclass
 class Incident:
     number: int
     started_s: float
     losses: dict[tuple[int, int], Lost] = field(default_factory=dict)  # by rank and incarnation
-    error: tuple[int, Fault] | None = None  # the latest that no loss explains
-    suspect: tuple[int, Fault] | None = None  # may yet prove to be the echo of a loss
+    error: Error | None = None  # the latest that no loss explains
+    suspect: Error | None = None  # may yet prove to be the echo of a loss
+    findings: list[str] = field(default_factory=list)
+    ballots: dict[int, tuple[Checksums, ...]] = field(default_factory=dict)  # of this round, by rank
+    outvoted: set[int] = field(default_factory=set)
     request: str = ""
+    hopeless: str = ""  # why training cannot go on, whatever state is left
+    distrust: str = ""  # why no rank's live state may be used, until all have reloaded
+    written: int | None = None  # the step that this incident has saved
     save_error: str = ""
     failures: Counter[str] = field(default_factory=Counter)
     deaths: Counter[int] = field(default_factory=Counter)
+    non_finite: Counter[int] = field(default_factory=Counter)  # by step
+    cut_calls: str = ""  # the collectives that the survivors were in
+    code_skipped: bool = False  # the error came outside a step, and a new process will not go back there
+    evicted: bool = False  # a live rank, in case the error sticks to its process
     phases_s: dict[str, float] = field(default_factory=dict)
-    strategy: str = ""
+    strategy: str = ""  # being tried
     replaced: bool = False
+    reloaded: bool = False
+    skipped: bool = False
     step: int | None = None
     reached: int = 0
     inexact: str = ""
+
+    def note_loss(self, lost: Lost, max_repeats: int) -> None:
+        self.losses[lost.rank, lost.incarnation] = lost
+        self.deaths[lost.rank] += 1
+        if self.deaths[lost.rank] >= max_repeats:
+            self.give_up(f"rank {lost.rank} was lost {self.deaths[lost.rank]} times in a row")
+
+    def add_details(self, lost: Lost) -> None:
+        """The launcher knows how a process ended, but the closed connection is often seen first."""
+        known = self.losses.get((lost.rank, lost.incarnation))
+        if known and known.cause == DISCONNECTED:
+            self.losses[lost.rank, lost.incarnation] = lost
+
+    def give_up(self, reason: str) -> None:
+        self.hopeless = self.hopeless or reason
 
     def cause(self) -> str:
         causes = [f"rank {lost.rank} {lost.cause}" for lost in self.losses.values()]
         if len(causes) > 4:
             causes[3:] = [f"{len(causes) - 3} more losses"]
-        if self.error:
-            causes.append(f"rank {self.error[0]} raised {self.error[1].summary}")
-        if self.request:
-            causes.append(self.request)
-        return ", ".join(dict.fromkeys(causes))
+        if self.error and not (self.outvoted and self.error.fault.kind is FaultKind.MISMATCH):
+            causes.append(str(self.error))
+        if self.cut_calls and not self.findings and any(lost.exit_code == -SIGABRT for lost in self.losses.values()):
+            causes.append(f"which gloo raises when a collective is skipped or mismatched: {self.cut_calls}")
+        if self.outvoted:
+            causes.append(f"{name_ranks(self.outvoted)} held corrupt state, by the other replicas' checksums")
+        return ", ".join(dict.fromkeys(filter(None, [*causes, *self.findings, self.request])))
 
     def report(self, now_s: float, strategy: str, *, recovered: bool) -> IncidentReport:
-        ranks = {rank for rank, _ in self.losses} | ({self.error[0]} if self.error else set())
+        ranks = {rank for rank, _ in self.losses} | self.outvoted
+        if self.error and self.error.rank is not None:
+            ranks.add(self.error.rank)
+        stacks = [self.error.fault.traceback if self.error else "", *(lost.stack for lost in self.losses.values())]
         return IncidentReport(
             number=self.number,
             ranks=tuple(sorted(ranks)),
@@ -73,5 +129,7 @@ class Incident:
             duration_s=now_s - self.started_s,
             phases_s=dict(self.phases_s),
             inexact=self.inexact if strategy else "",
-            traceback=self.error[1].traceback if self.error else "",
+            traceback=next(filter(None, stacks), ""),
+            kind=self.error.fault.kind if self.error else "",
+            skipped=self.skipped,
         )

@@ -1,13 +1,15 @@
-"""The job's state machine: membership, start and end. `recovery` handles each incident."""
+"""The job's state machine. It hands each event to the part whose business it is."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import StrEnum
 
-from ttp.core.events import Answer, Command, Event, FromRank, Tick
+from ttp.core.events import Answer, Command, Event, FromRank, Pulse, Send, Tick
+from ttp.core.incident import Error
 from ttp.core.messages import (
+    DISCONNECTED,
     Action,
     Committed,
+    Done,
     Fault,
     Goodbye,
     Heartbeat,
@@ -18,14 +20,18 @@ from ttp.core.messages import (
     Refusal,
     Reply,
     StopRequest,
+    Traced,
     Welcome,
 )
+from ttp.core.policy import Policy
 from ttp.core.recovery import Recovery
-from ttp.core.replicas import build_layout, check_groups
 from ttp.core.roster import Member, Status, refusal
+from ttp.core.schedule import Schedule
+from ttp.core.startup import Startup
 from ttp.core.state import JobState
-from ttp.core.strategies import Policy
-from ttp.errors import UsageError
+from ttp.core.strategies import SET_UP
+from ttp.core.watch import Finding, Watch
+from ttp.errors import FaultKind
 
 
 class Stage(StrEnum):
@@ -35,64 +41,110 @@ class Stage(StrEnum):
     ENDED = "ended"
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where the job starts from."""
-
-    step: int = 0
-    checkpoint: str = ""
-
-
 class Job:
-    def __init__(self, world_size: int, policy: Policy, checkpoints: str = "", origin: Origin | None = None) -> None:
-        self._origin = origin or Origin()
-        self.state = JobState(policy, [Member() for _ in range(world_size)], checkpoints, step=self._origin.step)
+    def __init__(self, world_size: int, policy: Policy, checkpoints: str = "", saved: Sequence[int] = ()) -> None:
+        """The job starts from the last of the `saved` steps."""
+        members = [Member() for _ in range(world_size)]
+        self.state = state = JobState(policy, members, checkpoints, sorted(saved), step=max(saved, default=0))
+        self._startup: Startup | None = Startup(state, self._recover)
         self._recovery: Recovery | None = None
+        self._watch, self._schedule = Watch(state), Schedule(state)
         self._incidents = 0
-        self._arrivals: Counter[Status] = Counter()
+        self._scan_s = 0.0
 
     @property
     def stage(self) -> Stage:
         if self.state.ended:
             return Stage.ENDED
-        if not self.state.layout:
+        if self._startup:
             return Stage.STARTING
         return Stage.RECOVERING if self._recovery else Stage.TRAINING
 
     @property
     def deadline_s(self) -> float | None:
         """When a `Tick` is due."""
-        return self._recovery.deadline_s if self._recovery else None
+        if self.state.ended:
+            return None
+        silence = self._watch.silence
+        due = [self._recovery.deadline_s if self._recovery else None]
+        due += [self._watch.deadline_s] if self._running else []
+        due += [self._schedule.deadline_s] if self._training else []
+        return min([self._scan_s, *(silence.real(each) for each in due if each is not None and not silence.held)])
+
+    def overdue(self) -> list[int]:
+        """Ranks for which a `Pulse` would be news."""
+        return self._watch.silence.overdue()
+
+    @property
+    def _training(self) -> bool:
+        return not (self._startup or self.state.ended) and (self._recovery is None or self._recovery.training)
+
+    @property
+    def _running(self) -> bool:
+        return bool(self._startup) or (self._training and not self._schedule.holding_ranks)
 
     def handle(self, event: Event, now_s: float) -> list[Command]:
-        self.state.now_s = now_s
+        self._watch.silence.set_clock(now_s)
         match event:
             case Hello():
                 self._on_hello(event)
             case _ if self.state.ended:
                 pass
             case FromRank() if self._is_current(event.rank, event.incarnation):
+                self._watch.silence.hear(event.rank)
                 self._on_message(event)
+            case Pulse() if self._is_current(event.rank, event.incarnation):
+                self._watch.silence.feel(event.rank, event.age_s)
             case Lost():
                 self._on_lost(event)
-            case StopRequest() if self.stage is Stage.STARTING:
-                self.state.end(Outcome(event.reason))
+            case Traced(ranks, traced):
+                for rank in ranks:
+                    if 0 <= rank < len(self.state.members):
+                        self.state.members[rank].traced = traced
             case StopRequest():
-                self._recover().on_request(event.reason)
-            case Tick() if self._recovery:
-                self._recovery.on_tick()
-        if self._recovery and self._recovery.closed:
+                self._on_request(event)
+            case Tick():
+                self._scan_s = now_s + self.state.policy.heartbeat_s / 2
+                self._act_on(self._watch.on_tick(running=self._running))
+                if self._recovery and not self._recovery.closed:
+                    self._recovery.on_tick(self._watch.excused)
+        self._move_on()
+        # A rank that is let go may reach the snapshot's step at once.
+        return sorted(
+            self.state.take_commands(), key=lambda c: isinstance(c, Send) and Action.RESUME in c.order.actions
+        )
+
+    def _move_on(self) -> None:
+        state, startup, recovery = self.state, self._startup, self._recovery
+        if state.ended:
+            return
+        if startup and startup.outcome:
+            recovery.end_in_set_up(startup.outcome) if recovery else state.end(startup.outcome)
+        elif startup and state.layout:
+            self._startup = None
+            if recovery:
+                recovery.after_set_up(state.step)
+            else:
+                state.send(range(len(state.members)), state.resume_order(state.step))
+        elif recovery and recovery.phase is SET_UP and not startup:
+            self._startup = Startup(state, self._recover)
+            self._startup.restart()
+        if recovery and recovery.closed:
             self._recovery = None
-        if self._arrivals[Status.FINISHED] == len(self.state.members) and not (self._recovery or self.state.ended):
-            self.state.end(Outcome())
-        return self.state.take_commands()
+        if not (self._recovery or state.ended) and all(member.finished for member in state.members):
+            if self._startup or not state.policy.checkpointing or state.step in (0, *state.saved):
+                state.end(Outcome())
+            else:
+                self._recover().close_job()
+        if self._training:
+            self._schedule.advance()
 
     def _is_current(self, rank: int, incarnation: int) -> bool:
         member = self.state.members[rank]
         return member.incarnation == incarnation and member.connected
 
     def _recover(self) -> Recovery:
-        if self._recovery is None:
+        if self._recovery is None or self._recovery.closed:
             self._incidents += 1
             self._recovery = Recovery(self.state, self._incidents)
         return self._recovery
@@ -105,77 +157,108 @@ class Job:
             return
         member = state.members[hello.rank]
         member.status, member.host, member.pid = Status.JOINED, hello.host, hello.pid
-        self._arrivals[Status.JOINED] += 1
+        member.launched = hello.incarnation is not None
+        self._watch.silence.hear(hello.rank)
+        policy = state.policy
         welcome = Welcome(
             member.incarnation,
-            state.policy.heartbeat_s,
+            # A wait must be heard of before it is due a warning.
+            min(policy.heartbeat_s, policy.hang_warning_s, (policy.hang_timeout_s or float("inf")) / 2),
             replacement=member.declared is not None,
-            step=self._origin.step,
-            checkpoint="" if member.declared else self._origin.checkpoint,
+            step=state.step,
+            checkpoint=state.checkpoints if self._startup and state.saved else "",
             setup_record=member.declared.setup_record if member.declared else b"",
         )
         state.commands.append(Answer(welcome))
-        self._check_start()
+        if self._startup:
+            self._startup.on_hello()
 
     def _on_message(self, event: FromRank) -> None:
-        rank, member = event.rank, self.state.members[event.rank]
-        fresh = event.generation == self.state.generation
+        state, rank, member = self.state, event.rank, self.state.members[event.rank]
+        fresh = event.generation == state.generation
         match event.message:
+            case StopRequest() as request:
+                self._on_request(request)
+            case Heartbeat() as beat:
+                if fresh and self._training:
+                    state.step = max(state.step, beat.step)
+                    if self._recovery:
+                        self._recovery.on_progress(rank, beat.step)
+                self._act_on(self._watch.on_heartbeat(rank, beat, running=fresh and self._running))
+            case Goodbye() if member.status is Status.JOINED and not self._startup:
+                self._recover().on_unfit(rank, Fault(0, "SystemExit before its replacement had begun to train"))
+            case Goodbye(step) if not member.finished:
+                member.status, member.finished, state.step = Status.FINISHED, True, max(state.step, step)
+                if self._startup:
+                    self._startup.on_goodbye()
+                elif fresh and self._recovery:
+                    self._recovery.on_committed(rank, Committed(step))
+            case _ if self._startup:
+                self._on_set_up_message(self._startup, event)
             case Ready() as ready if member.status is Status.JOINED:
-                self._on_ready(rank, ready)
-            case Heartbeat(step):
-                self.state.step = max(self.state.step, step)
-            case Fault() as fault if self.stage is Stage.STARTING:
-                self.state.end(Outcome(f"rank {rank} raised {fault.summary}", fault.traceback))
-            case Fault() as fault if member.status is Status.JOINED:
-                self._recover().on_unfit(rank, fault)
-            case Fault() as fault if fresh:
-                self._recover().on_fault(rank, fault)
-            case Reply() as reply if self._recovery:
-                self._recovery.on_reply(rank, reply)
-            case Committed() if fresh and self._recovery:
-                self._recovery.on_committed(rank)
-            case Goodbye() if member.status is Status.JOINED and self._recovery:
-                self._recovery.on_unfit(rank, Fault(0, "SystemExit before its replacement had begun to train"))
-            case Goodbye() if member.status is not Status.FINISHED:
-                self._finish(member)
-                if fresh and self._recovery:
-                    self._recovery.on_committed(rank)
+                self._on_replacement_ready(rank, ready)
+            case Fault() as fault:
+                self._on_fault(event, fault)
+            case Reply() as reply:
+                if differing := self._schedule.on_reply(rank, reply):
+                    self._recover().on_error(Error(None, differing))
+                elif self._recovery:
+                    self._recovery.on_reply(rank, reply)
+            case Committed() as committed if fresh and self._recovery:
+                self._recovery.on_committed(rank, committed)
+            case Done(step) if fresh:
+                member.done, state.step = True, step
+                self._schedule.on_done(rank, step)
 
-    def _on_ready(self, rank: int, ready: Ready) -> None:
-        state, member = self.state, self.state.members[rank]
-        if member.declared is not None:
-            if ready.groups == member.declared.groups:
-                member.status = Status.READY
-                self._recover().on_arrival(rank)
+    def _on_set_up_message(self, startup: Startup, event: FromRank) -> None:
+        joining = self.state.members[event.rank].status is Status.JOINED
+        match event.message:
+            case Ready() as ready if joining and event.generation == self.state.generation:
+                startup.on_ready(event.rank, ready)
+            case Fault() as fault:
+                startup.on_fault(event.rank, fault)
+            case Reply() as reply:
+                startup.on_reply(event.rank, reply)
+
+    def _on_replacement_ready(self, rank: int, ready: Ready) -> None:
+        member = self.state.members[rank]
+        if member.declared and ready.groups == member.declared.groups:
+            member.status = Status.READY
+            self._recover().on_arrival(rank)
+        else:
+            summary = "UsageError: its replacement declared other replica groups. Declare the same ones each time."
+            self._recover().on_unfit(rank, Fault(0, summary))
+
+    def _on_fault(self, event: FromRank, fault: Fault) -> None:
+        rank, behind = event.rank, self.state.generation - event.generation
+        joining = self.state.members[rank].status is Status.JOINED
+        if joining and fault.kind is FaultKind.OTHER:
+            self._recover().on_unfit(rank, fault)
+        elif joining or fault.kind is FaultKind.DEVICE_LOST:
+            self._on_lost(Lost(rank, event.incarnation, f"raised {fault.summary}", stack=fault.traceback))
+        elif behind == 0 or (behind == 1 and not self._training):
+            self._recover().on_error(Error(rank, fault))
+
+    def _on_request(self, request: StopRequest) -> None:
+        state = self.state
+        state.signal = state.signal or request.signal
+        if self._startup:
+            self._startup.outcome = Outcome(request.reason, saved_step=max(state.saved, default=None))
+        elif self._training and state.step in state.saved and all(member.done for member in state.members):
+            state.end(Outcome(request.reason, saved_step=state.step))  # There is nothing more to save.
+        else:
+            self._recover().on_request(request)
+
+    def _act_on(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            if self.state.ended or (self._startup and self._startup.outcome):
+                return
+            if isinstance(finding, Lost):
+                self._on_lost(finding)
+            elif self._startup:
+                self._startup.outcome = Outcome(str(finding), finding.fault.traceback)
             else:
-                summary = "UsageError: its replacement declared other replica groups. Declare the same ones each time."
-                self._recover().on_unfit(rank, Fault(0, summary))
-            return
-        member.status, member.declared = Status.READY, ready
-        self._arrivals[Status.READY] += 1
-        try:
-            check_groups(rank, len(state.members), ready.groups)
-            if self._arrivals[Status.READY] == len(state.members):
-                state.layout = build_layout({r: m.declared.groups for r, m in enumerate(state.members) if m.declared})
-                state.send(range(len(state.members)), state.new_order((Action.RESUME,), step=state.step))
-        except UsageError as error:
-            state.end(Outcome(str(error)))
-        self._check_start()
-
-    def _finish(self, member: Member) -> None:
-        member.status = Status.FINISHED
-        self._arrivals[Status.FINISHED] += 1
-        self._check_start()
-
-    def _check_start(self) -> None:
-        """Ranks that wait for one that will never come would wait for ever."""
-        if self.stage is not Stage.STARTING:
-            return
-        never_joined = self._arrivals[Status.GONE] and self._arrivals[Status.JOINED]
-        if never_joined or (self._arrivals[Status.READY] and self._arrivals[Status.FINISHED]):
-            rank = next(r for r, m in enumerate(self.state.members) if m.status in (Status.FINISHED, Status.GONE))
-            self.state.end(Outcome(f"rank {rank} ended before training began. Every rank must reach the first step."))
+                self._recover().on_error(finding)
 
     def _on_lost(self, lost: Lost) -> None:
         state = self.state
@@ -184,12 +267,16 @@ class Job:
         member = state.members[lost.rank]
         if lost.incarnation != member.incarnation or member.status is Status.GONE:
             if self._recovery:
-                self._recovery.on_details(lost)
-        elif self.stage is not Stage.STARTING:
-            self._recover().on_lost(lost)
-        elif lost.clean and member.status is Status.EXPECTED:  # A script that does not use ttp.
-            member.status = Status.GONE
-            self._arrivals.update([Status.GONE, Status.FINISHED])
-            self._check_start()
+                self._recovery.incident.add_details(lost)
+        elif self._startup:
+            self._startup.on_lost(lost)
+        elif member.done and member.launched and lost.cause == DISCONNECTED and self._training:
+            pass  # Its launcher will say whether the script ended with `os._exit(0)`.
         else:
-            state.end(Outcome(f"rank {lost.rank} {lost.cause}"))
+            member.finished |= member.done and lost.exit_code == 0
+            if member.finished and self._training:  # Its work is complete, so this is no failure.
+                state.give_up_on(lost.rank)
+                if self._recovery:
+                    self._recovery.on_committed(lost.rank, Committed(state.step))
+            else:
+                self._recover().on_lost(lost)

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from signal import Signals
+
+from ttp.errors import FaultKind
 
 PROTOCOL_VERSION = 1
+PING_S = 1.0  # gRPC's own keepalive, which goes on while Python holds the GIL; it allows no shorter
+PREEMPTING = (Signals.SIGTERM, Signals.SIGUSR1)
+REQUEUE_EXIT_CODE = 75  # EX_TEMPFAIL
 DISCONNECTED = "lost its connection"
 
 
@@ -30,6 +36,27 @@ class PrivateCopy:
 
 
 @dataclass(frozen=True)
+class Checksums:
+    """Of a rank's replicated state at `step`, one for each of its replica groups."""
+
+    step: int
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A collective that a rank has begun and not finished."""
+
+    call: str  # the same on all ranks that make it rightly
+    group: str = ""
+    number: int = 0  # among the group's collectives, from 1; 0 if it is not counted
+    serial: int = 0  # among this process's waits
+    seconds: float = 0
+    limit_s: float = 0  # the group's timeout
+    peers: tuple[int, ...] = ()  # empty for all ranks
+
+
+@dataclass(frozen=True)
 class Holdings:
     """What a stopped rank can contribute. State is "at step n" when n steps have been applied to it."""
 
@@ -40,6 +67,11 @@ class Holdings:
     private: tuple[PrivateCopy, ...] = ()
     inexact: str = ""  # why going on from its newest step would not be exact
     leaving: str = ""  # why this process cannot train on
+    replaceable: bool = False  # though it is leaving, another process could
+    corrupted: bool = False  # it has seen an error that puts every rank's state in doubt
+    checksums: tuple[Checksums, ...] = ()
+    verified: int | None = None  # the last step whose gradients came from replicas known to be equal
+    stuck_in: Wait | None = None
 
 
 class Action(StrEnum):
@@ -47,11 +79,17 @@ class Action(StrEnum):
     ADVANCE = "advance"
     REBUILD = "rebuild"
     REPAIR = "repair"
+    RELOAD = "reload"
     ROLLBACK = "rollback"
     RESUME = "resume"
     SAVE = "save"
     RENAME = "rename"
     EXIT = "exit"
+    REJOIN = "rejoin"  # a rank was lost in set-up
+    SNAPSHOT = "snapshot"  # on reaching the step, write a checkpoint in the background
+    PUBLISH = "publish"  # that checkpoint
+    RELEASE = "release"  # from the end of training
+    PROBE = "probe"  # send a heartbeat now, with a stack
 
 
 @dataclass(frozen=True)
@@ -94,6 +132,7 @@ class Ready:
     groups: tuple[ReplicaGroup, ...]
     has_private_state: bool = False
     setup_record: bytes = b""
+    can_reload: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,6 +141,7 @@ class Fault:
     summary: str
     traceback: str = ""
     location: str = ""  # the same for every occurrence of one error
+    kind: FaultKind = FaultKind.OTHER
 
 
 @dataclass(frozen=True)
@@ -109,7 +149,9 @@ class Reply:
     order: int
     error: Fault | None = None
     holdings: Holdings | None = None
-    inexact: str = ""  # why the rollback was not exact
+    inexact: str = ""  # why the rollback or the snapshot was not exact
+    checksums: Checksums | None = None  # of the state that it received, loaded or wrote
+    missed_at: int | None = None  # its step, if that was past the snapshot's or it was still writing the last
 
 
 @dataclass(frozen=True)
@@ -117,10 +159,25 @@ class Committed:
     """Sent for the first step after a recovery, and for no other."""
 
     step: int
+    skipped: bool = False  # its update, for non-finite gradients
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    step: int
+    wait: Wait | None = None  # the oldest
+    excused_s: float = 0  # for this long it is in a debugger, or in work that it has declared slow
+    work_s: float = 0  # the total of its steps' time, less their waits
+    work_steps: int = 0
+    probe: int = 0  # the order that asked for it, and for the rest
+    phase: str = ""
+    stack: str = ""
+
+
+@dataclass(frozen=True)
+class Done:
+    """Training has reached its last step. The rank waits there until that step is saved."""
+
     step: int
 
 
@@ -137,7 +194,7 @@ class Welcome:
     heartbeat_s: float
     replacement: bool = False
     step: int = 0
-    checkpoint: str = ""
+    checkpoint: str = ""  # the directory that holds them, if the process is to load that of `step`
     setup_record: bytes = b""
 
 
@@ -158,6 +215,11 @@ class Order:
     checkpoints: str = ""  # the directory that holds them
     inexact: str = ""
     failure: str = ""  # with EXIT: why the job did not finish
+    signal: int = 0  # with STOP and EXIT: the one that preempted the job
+    keep: int = 0  # with RENAME and PUBLISH: checkpoints to leave; 0 for all
+    checksum_every: int | None = None  # with RESUME: steps, 0 for as often as is cheap, None for never
+    checksum_until: int = 0  # with RESUME: at every step up to this one
+    skip: bool = False  # with RESUME: if this step's gradients are non-finite again, go on without its update
 
 
 @dataclass(frozen=True)
@@ -191,12 +253,22 @@ class Lost:
     rank: int
     incarnation: int
     cause: str
-    clean: bool = False  # it exited with status 0
+    exit_code: int | None = None  # negative for a signal; only a launcher knows it
+    stack: str = ""  # where it hung
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The ranks that a debugger such as gdb has hold of. Sent by their launcher when that changes."""
+
+    ranks: tuple[int, ...]
+    traced: bool
 
 
 @dataclass(frozen=True)
 class StopRequest:
     reason: str
+    signal: int = 0  # if it is a preemption, after which the job is to be run again
 
 
 @dataclass(frozen=True)
@@ -208,8 +280,17 @@ class Replace:
 
 
 @dataclass(frozen=True)
+class Evict:
+    """End this process, and start no other."""
+
+    rank: int
+    incarnation: int
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
+    details: str = ""  # several lines
 
 
 @dataclass(frozen=True)
@@ -217,6 +298,7 @@ class Outcome:
     failure: str = ""
     traceback: str = ""
     saved_step: int | None = None
+    requeue: bool = False
 
 
-RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Goodbye
+RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Done | Goodbye | StopRequest

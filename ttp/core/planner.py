@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from ttp.core.messages import Holdings, PrivateTransfer, Savers, Transfer
+from ttp.core.checksums import checksums_at, vote
+from ttp.core.messages import Checksums, Holdings, PrivateTransfer, Savers, Transfer
 from ttp.core.replicas import Layout, Shards
 
 
@@ -16,6 +17,8 @@ class Survey:
     hosts: Mapping[int, str]  # of every rank, lost ones included
     holdings: Mapping[int, Holdings]
     private_owners: Collection[int] = ()
+    # By rank. They stand though the rank has since been lost, or is about to be replaced.
+    ballots: Mapping[int, tuple[Checksums, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,13 @@ class Plan:
     private: tuple[PrivateTransfer, ...] = ()
     finishers: tuple[int, ...] = ()  # wait at the gate, and must finish their step before the plan holds
     inexact: str = ""
+    outvoted: tuple[int, ...] = ()  # their checksums differ from those of most replicas
 
 
 @dataclass(frozen=True)
 class NoPlan:
     reason: str
+    disputed: bool = False  # replicas differ, and no majority says which is right
 
 
 def plan_repair(survey: Survey) -> Plan | NoPlan:
@@ -59,24 +64,39 @@ def plan_save(survey: Survey) -> Plan | NoPlan:
         for rank, held in survey.holdings.items()
         if held.salvage is not None
     }
-    if isinstance(plan, NoPlan) and salvaged:
+    if isinstance(plan, NoPlan) and salvaged and not plan.disputed:
         return _best(replace(survey, holdings={**survey.holdings, **salvaged}), at)
     return plan
 
 
+def first_savers(layout: Layout) -> tuple[Savers, ...]:
+    """Those of a job that has lost nothing."""
+    return tuple(Savers(shards.kind, tuple(ranks[0] for ranks in shards.holders)) for shards in layout)
+
+
 def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | NoPlan:
     """The newest step that can be had exactly, or else the newest that can be had at all."""
-    plans = []
+    plans, disputed = [], False
     for step in sorted({step for held in survey.holdings.values() for step in held.steps}, reverse=True):
         holders = {rank for rank, held in survey.holdings.items() if step in held.steps}
         # Somebody holds the step, so somebody passed its gate and those who wait there may follow.
         finishers = {rank for rank, held in survey.holdings.items() if held.after_gate == step}
+        # Finishers will have a vote too, so it waits for them.
+        checksums = {rank: checksums_at(ballot, step) for rank, ballot in survey.ballots.items()}
+        outvoted = set() if finishers else vote(survey.layout, checksums)
+        if outvoted is None:
+            disputed = True
+            continue
+        holders -= outvoted
         if plan := at(step, holders | finishers):
             private, inexact = _choose_private(survey, step)
             for rank in sorted(holders):
                 if step == max(survey.holdings[rank].steps):
                     inexact = inexact or survey.holdings[rank].inexact
-            plans.append(replace(plan, private=private, finishers=tuple(sorted(finishers)), inexact=inexact))
+            plan = replace(plan, finishers=tuple(sorted(finishers)), outvoted=tuple(sorted(outvoted)))
+            plans.append(replace(plan, private=private, inexact=inexact))
+    if disputed and not plans:
+        return NoPlan("replicas differ, with no majority", disputed=True)
     if not plans:
         return NoPlan("some of the state has no intact holder")
     return next((plan for plan in plans if not plan.inexact), plans[0])

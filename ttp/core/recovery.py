@@ -1,212 +1,239 @@
-"""Takes one incident through rounds of: stop everybody, see what is left, run the first strategy that can work."""
+"""Takes one incident through rounds of: stop everybody, see what is left, run the strategy that `ladder` chooses."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
-from ttp.core.incident import Incident
-from ttp.core.messages import (
-    DISCONNECTED,
-    Action,
-    Fault,
-    Holdings,
-    Lost,
-    Order,
-    Outcome,
-    PrivateTransfer,
-    Replace,
-    Reply,
-    Transfer,
-)
-from ttp.core.planner import NoPlan, Plan, Survey, plan_repair, plan_save
-from ttp.core.roster import Status
+from ttp.core import findings, orders
+from ttp.core.checksums import checksums_at, vote
+from ttp.core.incident import Error, Incident
+from ttp.core.ladder import Choice, Ladder
+from ttp.core.messages import Committed, Fault, Holdings, Lost, Outcome, Reply, StopRequest
+from ttp.core.planner import NoPlan, Plan
 from ttp.core.state import JobState
-from ttp.core.strategies import ADVANCE, ARRIVAL, LADDER, REPLACE, RETRY, SAVE, STOP, Audience, Phase, Strategy
+from ttp.core.strategies import (
+    ADVANCE,
+    ARRIVAL,
+    LOAD,
+    PROOF,
+    PUBLISH,
+    RELOAD,
+    REPLACE,
+    RESTORE,
+    SAVE,
+    SET_UP,
+    STOP,
+    WRITE,
+    Phase,
+)
+from ttp.errors import FaultKind
 
-# After the last phase: a recovery counts only once every rank has committed a step.
-_PROOF = Phase("first step", Audience.PRESENT, (Action.RESUME,))
+_MAX_FINDINGS = 4
+_HOLDERS_PATIENCE = 3  # hang timeouts for which the state's only holders may stay busy
 
 
 class Recovery:
     def __init__(self, state: JobState, number: int) -> None:
         self.closed = False
         self.deadline_s: float | None = None
+        self.incident = Incident(number, state.now_s)
+        self.phase: Phase | None = None
         self._state = state
-        self._incident = Incident(number, state.now_s)
         self._holdings: dict[int, Holdings] = {}
+        self._restored: dict[int, tuple[int, ...]] = {}  # checksums of the planned step, by rank
+        self._disowned: set[int] = set()  # known to hold wrong state, until they are restored
         self._plan = Plan(0)
-        self._phase: Phase | None = None
         self._phase_started_s = state.now_s
         self._next_phases: list[Phase] = []
         self._order = 0
         self._awaited: set[int] = set()
-        self._hopeless = ""  # why training cannot go on, whatever state is left
+        self._extensions = 0
+        self._closing = False
 
-    def on_fault(self, rank: int, fault: Fault) -> None:
-        if self._phase in (None, _PROOF):
-            self._incident.suspect = (rank, fault)
+    @property
+    def training(self) -> bool:
+        return self.phase in (None, PROOF)
+
+    def on_error(self, error: Error) -> None:
+        incident, suspect = self.incident, self.incident.suspect
+        if self.training:
+            incident.suspect = error
             self._stop()
+        elif self.phase in (STOP, ADVANCE) and not error.may_be_echo and (not suspect or suspect.may_be_echo):
+            incident.suspect = error  # Its echo arrived first.
+        if error.fault.kind.taints_everyone:
+            findings.distrust(incident, error)
 
-    def on_request(self, reason: str) -> None:
-        self._incident.request = reason
-        self._give_up(reason)
+    def on_request(self, request: StopRequest) -> None:
+        self.incident.request = self.incident.request or request.reason
+        self._give_up(self.incident.request)
+        if self.phase in (STOP, ADVANCE) and self.deadline_s is not None:
+            self.deadline_s = min(self.deadline_s, self._state.now_s + self._timeout_s(STOP))
 
     def on_unfit(self, rank: int, fault: Fault) -> None:
         """A replacement failed in its set-up. The next one would run the same code."""
-        self._incident.error = (rank, fault)
+        self.incident.error = Error(rank, fault)
         self._give_up(f"the replacement for rank {rank} failed in its set-up")
 
+    def close_job(self) -> None:
+        """Every script has ended, with no checkpoint of its last step. Their state is saved, and that is no incident."""
+        self._closing = True
+        self._give_up("the script has ended")
+
     def on_lost(self, lost: Lost) -> None:
-        incident = self._incident
-        incident.suspect = None
-        incident.losses[lost.rank, lost.incarnation] = lost
-        incident.deaths[lost.rank] += 1
-        if incident.deaths[lost.rank] >= self._state.policy.max_repeats:
-            self._hopeless = f"rank {lost.rank} was lost {incident.deaths[lost.rank]} times in a row"
-        if self._state.members[lost.rank].status is Status.FINISHED:
-            self._hopeless = f"rank {lost.rank} had finished its script"
-        self._vacate(lost.rank)
-        if self._phase in (STOP, ADVANCE):
+        state, incident = self._state, self.incident
+        if incident.suspect and incident.suspect.fault.kind in (FaultKind.COMMUNICATION, FaultKind.OTHER):
+            incident.suspect = None
+        if state.members[lost.rank].finished:
+            state.give_up_on(lost.rank)
+        else:
+            incident.note_loss(lost, state.policy.max_repeats)
+            incident.give_up(state.spend_budget())
+            # Asked for at once, so that its set-up overlaps the stop.
+            wanted = {REPLACE.name, RELOAD.name} & set(state.policy.strategies) and not incident.hopeless
+            state.renew(lost.rank) if wanted else state.give_up_on(lost.rank)
+            if wanted and not state.members[lost.rank].launched:
+                state.notify(f"rank {lost.rank} {lost.cause}; waiting for another process with RANK={lost.rank}")
+        self._holdings.pop(lost.rank, None)
+        if self.phase in (STOP, ADVANCE):
             self._arrive(lost.rank)
-        elif self._phase is ARRIVAL:
+        elif self.phase is ARRIVAL:
             self._decide()
-        elif self._phase in (None, _PROOF) or self._incident.strategy != SAVE.name or lost.rank in self._writers():
+        elif self.phase not in (WRITE, PUBLISH) or lost.rank in orders.writers(self._plan):
             self._stop()
 
-    def on_details(self, lost: Lost) -> None:
-        """The launcher knows how a process ended, but the closed connection is often seen first."""
-        known = self._incident.losses.get((lost.rank, lost.incarnation))
-        if known and known.cause == DISCONNECTED:
-            self._incident.losses[lost.rank, lost.incarnation] = lost
-
     def on_arrival(self, rank: int) -> None:
-        if self._phase is ARRIVAL:
+        if self.phase is ARRIVAL:
             self._arrive(rank)
 
-    def on_committed(self, rank: int) -> None:
-        if self._phase is _PROOF:
+    def on_committed(self, rank: int, committed: Committed) -> None:
+        if self.phase is PROOF:
+            self.incident.skipped |= committed.skipped
             self._arrive(rank)
+
+    def on_progress(self, rank: int, step: int) -> None:
+        if step > self._plan.step:
+            self.on_committed(rank, Committed(step))
 
     def on_reply(self, rank: int, reply: Reply) -> None:
-        if reply.order != self._order or rank not in self._awaited or self._phase in (ARRIVAL, _PROOF):
+        if reply.order != self._order or rank not in self._awaited or self.phase in (ARRIVAL, PROOF):
             return
-        if self._phase in (STOP, ADVANCE):
-            if reply.error or not reply.holdings:
+        if self.phase in (STOP, ADVANCE):
+            if not reply.holdings:
                 summary = reply.error.summary if reply.error else "no state"
                 self.on_lost(Lost(rank, self._state.members[rank].incarnation, f"could not stop ({summary})"))
                 return
-            self._holdings[rank] = reply.holdings
-            self._incident.reached = max(self._incident.reached, reply.holdings.reached)
+            held = reply.holdings
+            if rank in self._disowned:
+                held = replace(held, steps=(), after_gate=None, salvage=None, checksums=())
+            self._holdings[rank] = held
+            if reply.error and len(self.incident.findings) < _MAX_FINDINGS:
+                self.incident.findings.append(f"rank {rank} {held.leaving}")
+            findings.note_holdings(self._state, self.incident, rank, held)
         elif reply.error:
-            self._incident.suspect = (rank, reply.error)
-            self._stop()
+            self._fail(Error(rank, reply.error))
             return
-        self._incident.inexact = self._incident.inexact or reply.inexact
+        elif reply.checksums:
+            self._restored[rank] = reply.checksums.values
+        self.incident.inexact = self.incident.inexact or reply.inexact
         self._arrive(rank)
 
-    def on_tick(self) -> None:
-        if self._phase is None or self.deadline_s is None or self._state.now_s < self.deadline_s:
+    def on_tick(self, excused: Callable[[int], bool]) -> None:
+        state = self._state
+        if self.phase is None or self.deadline_s is None or state.now_s < self.deadline_s:
             return
-        late, limit = sorted(self._awaited), f"{self._state.policy.timeout_s(self._phase):g} s"
-        if self._phase in (STOP, ADVANCE) and isinstance(plan_save(self._survey()), NoPlan):
-            # They may only be in a long evaluation, and the state would go with them.
-            self.deadline_s = self._state.now_s + self._state.policy.timeout_s(self._phase)
-        elif self._phase in (STOP, ADVANCE):
+        late, limit = sorted(self._awaited), f"{self._timeout_s(self.phase):g} s"
+        if any(map(excused, late)) and not self.incident.request:
+            self.deadline_s = state.now_s + self._timeout_s(self.phase)
+        elif self.phase in (STOP, ADVANCE) and self._needs_late_ranks():
+            self.deadline_s = state.now_s + self._timeout_s(self.phase)
+            self._extensions += 1
+        elif self.phase in (STOP, ADVANCE):
             for rank in late:
-                self.on_lost(Lost(rank, self._state.members[rank].incarnation, f"did not stop within {limit}"))
-        elif self._phase is ARRIVAL:
+                self.on_lost(Lost(rank, state.members[rank].incarnation, f"did not stop within {limit}"))
+        elif self.phase is ARRIVAL:
             self._give_up(f"no replacement for rank {late[0]} was ready within {limit}")
         else:
-            self._incident.suspect = (late[0], Fault(0, f"TimeoutError: {self._phase.name} took over {limit}"))
-            self._stop()
+            self._fail(Error(late[0], Fault(0, f"rank {late[0]} took over {limit} to {self.phase.name}"), raised=False))
+
+    def await_set_up(self) -> None:
+        self.incident.strategy = self.incident.strategy or REPLACE.name
+        self._leave_phase()
+        self.phase, self.deadline_s = SET_UP, None
+
+    def after_set_up(self, step: int) -> None:
+        self._plan, self.incident.step, self.incident.distrust = Plan(step), step, ""
+        self._enter(PROOF)
+
+    def end_in_set_up(self, outcome: Outcome) -> None:
+        self.incident.give_up(outcome.failure)
+        self._end(NoPlan("training had not begun"), outcome.traceback)
+
+    def _needs_late_ranks(self) -> bool:
+        """They may only be in a long evaluation, and the state would go with them."""
+        ladder = Ladder(self._state, self.incident, self._holdings)
+        if isinstance(ladder.best, Plan) or self.incident.distrust:
+            return False
+        return self._extensions + 1 < _HOLDERS_PATIENCE or bool(self.incident.hopeless) or not ladder.can_reload()
+
+    def _timeout_s(self, phase: Phase) -> float:
+        policy = self._state.policy
+        if phase in (STOP, ADVANCE) and self.incident.request:  # The time that a scheduler gives is short.
+            return policy.silence_timeout_s
+        if phase in (STOP, ADVANCE):  # Those that have stopped wait as they would in a collective.
+            return max(policy.hang_timeout_s or self._state.group_timeout_s, policy.silence_timeout_s)
+        return policy.replacement_timeout_s if phase is ARRIVAL else policy.phase_timeout_s
 
     def _give_up(self, reason: str) -> None:
-        self._hopeless = self._hopeless or reason
-        if self._phase is ARRIVAL:
+        self.incident.give_up(reason)
+        if self.phase is ARRIVAL:
             self._decide()
-        elif self._phase in (None, _PROOF):
+        elif self.training:
             self._stop()
 
-    def _vacate(self, rank: int) -> None:
-        member = self._state.members[rank]
-        self._holdings.pop(rank, None)
-        if REPLACE.name in self._state.policy.strategies and not self._hopeless:
-            # Asked for at once, so that its set-up overlaps the stop.
-            member.status = Status.EXPECTED
-            member.incarnation += 1
-            self._state.commands.append(Replace(rank, member.incarnation))
+    def _fail(self, error: Error) -> None:
+        if error.fault.kind is FaultKind.BAD_CHECKPOINT:
+            self._state.forget_saved(self._plan.step)
+            self._state.notify(f"skipping a checkpoint: {error.fault.summary}")
         else:
-            member.status = Status.GONE
-
-    def _allows(self, strategy: Strategy) -> bool:
-        allowed = strategy is SAVE or strategy.name in self._state.policy.strategies  # Good state is never dropped.
-        if strategy is REPLACE and self._audience(Audience.ABSENT):
-            return allowed  # Losses have a limit of their own.
-        return allowed and self._incident.failures[strategy.name] < strategy.attempts
+            self.incident.suspect = error
+        self._stop()
 
     def _stop(self) -> None:
         self._state.generation += 1
         self._holdings.clear()
-        self._next_phases = []
+        self.incident.ballots.clear()
+        self._next_phases, self._extensions = [], 0
         self._enter(STOP)
 
     def _enter(self, phase: Phase) -> None:
-        state = self._state
+        state, incident = self._state, self.incident
         self._leave_phase()
-        self._phase = phase
-        self._awaited = self._audience(phase.audience)
+        self.phase = phase
+        self._awaited = orders.audience(phase.audience, state, self._plan)
         # A step may take any time.
-        self.deadline_s = None if phase is _PROOF else state.now_s + state.policy.timeout_s(phase)
+        self.deadline_s = None if phase is PROOF else state.now_s + self._timeout_s(phase)
+        if phase is LOAD:
+            # Half-loaded, the ranks would hold states that do not belong together.
+            incident.distrust, self._restored = incident.distrust or "a reload was cut short", {}
+        if phase is PUBLISH:
+            state.unconfirmed.add(self._plan.step)
+        if phase is PROOF:
+            order = state.resume_order(
+                self._plan.step, skip=state.policy.skip_non_finite and self._plan.step in incident.non_finite
+            )
+        else:
+            order = replace(state.new_order(*phase.actions, step=self._plan.step), signal=state.signal)
         if phase.actions:
-            order = state.new_order(phase.actions, step=self._plan.step)
             self._order = order.number
-            self._send(order)
+            orders.send(state, order, self._awaited, self._plan)
         if not self._awaited:
             self._complete()
 
     def _leave_phase(self) -> None:
-        if self._phase:
-            spent, name = self._incident.phases_s, self._phase.name
+        if self.phase:
+            spent, name = self.incident.phases_s, self.phase.name
             spent[name] = spent.get(name, 0) + self._state.now_s - self._phase_started_s
         self._phase_started_s = self._state.now_s
-
-    def _writers(self) -> set[int]:
-        plan = self._plan
-        return {rank for group in plan.savers for rank in group.ranks} | {move.source for move in plan.private}
-
-    def _audience(self, audience: Audience) -> set[int]:
-        match audience:
-            case Audience.PRESENT:
-                return {rank for rank, member in enumerate(self._state.members) if member.present}
-            case Audience.ABSENT:
-                return {rank for rank, member in enumerate(self._state.members) if not member.present}
-            case Audience.FINISHERS:
-                return set(self._plan.finishers)
-            case Audience.SAVERS:
-                return self._writers()
-            case Audience.RENAMER:
-                return {self._plan.savers[0].ranks[0]}
-
-    def _send(self, order: Order) -> None:
-        """Each rank is told only its own part of the plan."""
-        state, plan = self._state, self._plan
-        transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
-        private: defaultdict[int, list[PrivateTransfer]] = defaultdict(list)
-        if Action.REPAIR in order.actions:
-            for transfer in plan.transfers:
-                transfers[transfer.source].append(transfer)
-                transfers[transfer.destination].append(transfer)
-            for move in plan.private:
-                private[move.source].append(move)
-                private[move.owner].append(move)
-        elif Action.SAVE in order.actions or Action.RENAME in order.actions:
-            order = replace(order, savers=plan.savers, checkpoints=state.checkpoints, inexact=plan.inexact)
-            for move in plan.private:
-                private[move.source].append(move)
-        involved = self._awaited & (transfers.keys() | private.keys())
-        for rank in sorted(involved):
-            state.send([rank], replace(order, transfers=tuple(transfers[rank]), private=tuple(private[rank])))
-        if others := sorted(self._awaited - involved):
-            state.send(others, order)
 
     def _arrive(self, rank: int) -> None:
         if rank in self._awaited:
@@ -215,109 +242,92 @@ class Recovery:
                 self._complete()
 
     def _complete(self) -> None:
-        if self._phase in (STOP, ADVANCE):
+        if self.phase is PUBLISH:
+            self.incident.written, self.incident.failures[SAVE.name] = self._plan.step, 0
+            self._state.note_saved(self._plan.step)
+        if self.phase in (STOP, ADVANCE, PUBLISH):
             self._decide()
         elif self._next_phases:
             self._enter(self._next_phases.pop(0))
-        elif self._phase is _PROOF:
+        elif self.phase is PROOF:
             self._succeed()
-        elif self._incident.strategy == SAVE.name:
-            self._end(saved=True)
-        elif self._hopeless:
-            self._stop()
+        elif error := self._check_restored():
+            self._fail(error)
         else:
-            self._enter(_PROOF)
+            self.incident.distrust, self.incident.written = "", None
+            self._stop() if self.incident.hopeless else self._enter(PROOF)
+
+    def _check_restored(self) -> Error | None:
+        """What has arrived must equal what its donor had."""
+        wrong = set()
+        if self._state.comparing and self.phase is RESTORE:
+            for move in self._plan.transfers:
+                sent = checksums_at(self.incident.ballots.get(move.source, ()), self._plan.step)[
+                    move.kind : move.kind + 1
+                ]
+                if sent and self._restored.get(move.destination, ())[move.kind : move.kind + 1] != sent:
+                    wrong.add(move.destination)
+        elif self._state.comparing:
+            outvoted = vote(self._state.layout, self._restored)
+            wrong = set(self._restored) if outvoted is None else outvoted
+        self._disowned = wrong
+        if not wrong:
+            return None
+        summary = f"rank {min(wrong)} had the wrong checksum after its repair"
+        return Error(min(wrong), Fault(self._plan.step, summary, kind=FaultKind.MISMATCH), raised=False)
 
     def _decide(self) -> None:
-        incident = self._incident
-        self._confirm_suspect()
-        for rank, held in sorted(self._holdings.items()):
-            if held.leaving:
-                self._hopeless = self._hopeless or f"rank {rank} {held.leaving}"
-        reason = ""
-        for strategy in filter(self._allows, LADDER):
-            plan = self._plan_for(strategy)
-            if isinstance(plan, NoPlan):
-                reason = plan.reason or reason
-                continue
-            self._plan = plan
-            if plan.finishers:
-                self._enter(ADVANCE)
-                return
-            if strategy is REPLACE and (culprit := self._evictable()) is not None:
-                self._vacate(culprit)
-            incident.strategy, incident.step = strategy.name, plan.step
-            incident.inexact = plan.inexact or incident.inexact
-            incident.replaced |= strategy is REPLACE
-            self._next_phases = list(strategy.phases[1:])
-            self._enter(strategy.phases[0])
-            return
-        self._end(saved=False, reason=reason)
+        state, incident = self._state, self.incident
+        findings.examine(state, incident, self._holdings)
+        ladder = Ladder(state, incident, self._holdings)
+        choice = ladder.choose()
+        if choice and choice.strategy.name == RELOAD.name and findings.going_in_circles(state, incident):
+            choice = ladder.choose()
+        if choice is None:
+            self._end(ladder.best)
+        elif choice.plan.finishers:
+            self._plan = choice.plan
+            self._enter(ADVANCE)
+        else:
+            self._adopt(choice)
 
-    def _confirm_suspect(self) -> None:
-        """Everybody has stopped and nobody was lost meanwhile, so the error was a real one."""
-        incident = self._incident
-        if incident.suspect is None:
-            return
-        held = self._holdings.get(incident.suspect[0])
-        finished = [rank for rank, member in enumerate(self._state.members) if member.status is Status.FINISHED]
-        if finished and held and not held.leaving and not incident.strategy:  # It only found them gone.
-            incident.request, incident.suspect = f"rank {finished[0]} left its script in the middle of training", None
-            self._hopeless = incident.request
-            return
-        if incident.strategy != SAVE.name or not incident.error:
-            incident.error = incident.suspect
-        if incident.strategy:
-            incident.failures[incident.strategy] += 1
-        if incident.strategy == SAVE.name:
-            incident.save_error = f"saving raised {incident.suspect[1].summary}"
-        if self._state.unproven_errors[incident.suspect[1].location] + 1 >= self._state.policy.max_repeats:
-            self._hopeless = self._hopeless or "the same error keeps coming back after the update"
-        incident.suspect = None
-
-    def _evictable(self) -> int | None:
-        """The live rank that `replace` would end, since an error may stick to a process."""
-        error = self._incident.error
-        return error[0] if error and all(member.present for member in self._state.members) else None
-
-    def _survey(self) -> Survey:
-        members = self._state.members
-        return Survey(
-            self._state.layout,
-            {rank: member.host for rank, member in enumerate(members)},
-            self._holdings,
-            [rank for rank, member in enumerate(members) if member.declared and member.declared.has_private_state],
-        )
-
-    def _plan_for(self, strategy: Strategy) -> Plan | NoPlan:
-        members, survey = self._state.members, self._survey()
-        if strategy is SAVE:
-            return plan_save(survey)
-        if self._hopeless or any(member.status is Status.GONE for member in members):
-            return NoPlan("")
-        if strategy is RETRY:
-            return plan_repair(survey) if all(member.present for member in members) else NoPlan("")
-        culprit = self._evictable()
-        return plan_repair(replace(survey, holdings={r: held for r, held in self._holdings.items() if r != culprit}))
+    def _adopt(self, choice: Choice) -> None:
+        state, incident, self._plan = self._state, self.incident, choice.plan
+        self._disowned.update(choice.plan.outvoted)
+        findings.note_choice(state, incident, choice, self._holdings)
+        for rank in sorted(choice.renew):
+            self._holdings.pop(rank, None)
+            state.renew(rank)
+        first, *self._next_phases = choice.strategy.phases
+        self.await_set_up() if first is SET_UP else self._enter(first)
 
     def _succeed(self) -> None:
-        state, incident = self._state, self._incident
+        state, incident = self._state, self.incident
         self._leave_phase()
-        if incident.error and incident.error[1].location and incident.error[1].step < self._plan.step:
-            state.unproven_errors[incident.error[1].location] += 1
+        findings.note_success(state, incident, self._plan.step)
         # A replacement that was ready before the others had stopped is still a replacement.
         strategy = REPLACE.name if incident.replaced or incident.losses else incident.strategy
-        state.commands.append(incident.report(state.now_s, strategy, recovered=True))
+        state.commands.append(
+            incident.report(state.now_s, RELOAD.name if incident.reloaded else strategy, recovered=True)
+        )
         self.closed = True
 
-    def _end(self, *, saved: bool, reason: str = "") -> None:
-        state, incident = self._state, self._incident
+    def _end(self, best: Plan | NoPlan, traceback: str = "") -> None:
+        state, incident = self._state, self.incident
         self._leave_phase()
-        report = incident.report(state.now_s, SAVE.name if saved else "", recovered=False)
-        reasons = [report.cause, self._hopeless]
-        if not saved:
-            reasons.append(f"nothing was saved, as {incident.save_error or reason}")
-        state.commands.append(report)
-        failure = "; ".join(dict.fromkeys(filter(None, reasons)))
-        state.end(Outcome(failure, report.traceback, self._plan.step if saved else None))
         self.closed = True
+        saved = incident.written
+        if saved is None and state.step in state.saved and any(member.done for member in state.members):
+            saved = state.step  # The final checkpoint is as good.
+        unsaved = f"nothing was saved, as {incident.save_error if isinstance(best, Plan) else best.reason}"
+        if self._closing:
+            if saved is None:
+                state.notify(f"the script has ended, and {unsaved}")
+            state.end(Outcome())
+            return
+        incident.step = saved
+        report = incident.report(state.now_s, "" if saved is None else SAVE.name, recovered=False)
+        state.commands.append(report)
+        failure = "; ".join(dict.fromkeys(filter(None, [report.cause, incident.hopeless, unsaved * (saved is None)])))
+        newest = saved if saved is not None else max(state.saved, default=None)
+        state.end(Outcome(failure, traceback or report.traceback, newest))

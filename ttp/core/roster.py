@@ -23,6 +23,10 @@ class Member:
     host: str = ""
     pid: int = 0
     declared: Ready | None = None  # by the first incarnation
+    launched: bool = False  # so another process will come when one is asked for
+    done: bool = False  # it has reached the end of training
+    finished: bool = False  # its script has ended, whether or not the process lives
+    traced: bool = False
 
     @property
     def present(self) -> bool:

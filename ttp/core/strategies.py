@@ -33,24 +33,17 @@ ADVANCE = Phase("advance", Audience.FINISHERS, (Action.ADVANCE,))
 ARRIVAL = Phase("arrival", Audience.ABSENT, ())
 # These three wait for each other on the data plane, so barriers between them would only add round trips.
 RESTORE = Phase("restore", Audience.PRESENT, (Action.REBUILD, Action.REPAIR, Action.ROLLBACK))
+LOAD = Phase("reload", Audience.PRESENT, (Action.REBUILD, Action.RELOAD, Action.ROLLBACK))
 WRITE = Phase("save", Audience.SAVERS, (Action.SAVE,))
 PUBLISH = Phase("rename", Audience.RENAMER, (Action.RENAME,))
+SET_UP = Phase("set-up", Audience.ABSENT, ())  # of all ranks, as at the start of the job
+# After any strategy: a recovery counts only once every rank has committed a step.
+PROOF = Phase("first step", Audience.PRESENT, (Action.RESUME,))
 
 RETRY = Strategy("retry", (RESTORE,), attempts=2)
 REPLACE = Strategy("replace", (ARRIVAL, RESTORE), attempts=1)
+RELOAD = Strategy("reload", (ARRIVAL, LOAD), attempts=1)
+RESTART = Strategy("reload", (SET_UP,), attempts=1)  # when there is no checkpoint yet
 SAVE = Strategy("save", (WRITE, PUBLISH), attempts=2)
 
-LADDER = (RETRY, REPLACE, SAVE)
-STRATEGY_NAMES = tuple(strategy.name for strategy in LADDER)
-
-
-@dataclass(frozen=True)
-class Policy:
-    strategies: tuple[str, ...] = STRATEGY_NAMES
-    phase_timeout_s: float = 600
-    replacement_timeout_s: float = 600
-    heartbeat_s: float = 1
-    max_repeats: int = 3  # of one rank's loss with no step between, or of an error whose code is never run again
-
-    def timeout_s(self, phase: Phase) -> float:
-        return self.replacement_timeout_s if phase is ARRIVAL else self.phase_timeout_s
+STRATEGY_NAMES = tuple(strategy.name for strategy in (RETRY, REPLACE, RELOAD, SAVE))

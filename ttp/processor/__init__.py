@@ -6,9 +6,11 @@ from ttp.processor.contexts import (
     Context,
     ExitContext,
     RebuildContext,
+    ReloadContext,
     RenameContext,
     RepairContext,
     SaveContext,
+    Snapshot,
 )
 from ttp.processor.processor import Processor
 from ttp.processor.store import Store
@@ -21,9 +23,11 @@ __all__ = [
     "PrivateCopy",
     "Processor",
     "RebuildContext",
+    "ReloadContext",
     "RenameContext",
     "RepairContext",
     "ReplicaGroup",
     "SaveContext",
+    "Snapshot",
     "Store",
 ]

@@ -1,7 +1,7 @@
 """What each handler is given."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -41,6 +41,12 @@ class RepairContext(Context):
 
 
 @dataclass(frozen=True)
+class ReloadContext(Context):
+    directory: Path  # a checkpoint whose files have been verified
+    damaged: bool  # this rank's state was lost or torn, or its process is new
+
+
+@dataclass(frozen=True)
 class SaveContext(Context):
     directory: Path  # exists, and is shared by all savers
     savers: tuple[Savers, ...]
@@ -58,14 +64,26 @@ class ExitContext(Context):
     failure: str  # empty if the job finished
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """State that has been set aside. `write` runs on a background thread, and returns the state's checksums."""
+
+    write: Callable[[], Sequence[int]]
+    inexact: str = ""  # why resuming from it would not be exact
+
+
 class Handlers(TypedDict, total=False):
     stop: Callable[[Context], object]
     pause: Callable[[Context], object]
     clean: Callable[[CleanContext], Holdings | None]
     rebuild: Callable[[RebuildContext], object]
     repair: Callable[[RepairContext], object]
+    reload: Callable[[ReloadContext], object]
     rollback: Callable[[Context], str | None]
     resume: Callable[[Context], object]
     save: Callable[[SaveContext], object]
     rename: Callable[[RenameContext], object]
+    checksum: Callable[[Context], Sequence[int]]
+    snapshot: Callable[[SaveContext], Snapshot]
+    rejoin: Callable[[RebuildContext], object]
     exit: Callable[[ExitContext], object]

@@ -21,10 +21,14 @@ def number(name: str, given: int | None = None) -> int:
     return int(text)
 
 
-def channel(run_dir: str | os.PathLike[str] | None = None, controller: str | None = None) -> Channel:
-    path = run_dir or os.environ.get("TTP_RUN_DIR")
+def run_directory(given: str | os.PathLike[str] | None = None) -> RunDir:
+    path = given or os.environ.get("TTP_RUN_DIR")
     if not path:
         raise UsageError(f"TTP_RUN_DIR is not set. {_REMEDY}")
-    directory = RunDir(Path(path))
+    return RunDir(Path(path))
+
+
+def channel(run_dir: str | os.PathLike[str] | None = None, controller: str | None = None) -> Channel:
+    directory = run_directory(run_dir)
     address = controller or os.environ.get("TTP_CONTROLLER") or directory.controller_address()
     return connect(address, directory.credentials)

@@ -4,10 +4,12 @@ import collections
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from ttp.core.messages import Order
 from ttp.errors import ControllerLost
 from ttp.processor.store import Store
+from ttp.storage import checkpoints
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,19 @@ class Delivery:
     @classmethod
     def now(cls, order: Order, store: Store) -> "Delivery":
         return cls(order, store, time.monotonic() + order.timeout_s)
+
+    @property
+    def basics(self) -> tuple[int, int, float]:
+        """The first fields of any handler's context."""
+        return self.order.step, self.store.generation, self.deadline
+
+    @property
+    def staging(self) -> Path:
+        return checkpoints.staging_path(Path(self.order.checkpoints), self.order.step, self.store.generation)
+
+    @property
+    def checkpoint(self) -> Path:
+        return checkpoints.final_path(Path(self.order.checkpoints), self.order.step)
 
 
 class Inbox:
@@ -35,10 +50,23 @@ class Inbox:
             self._deliveries.append(delivery)
             self._changed.notify()
 
+    def nudge(self, delivery: Delivery) -> None:
+        """Takes the place of an earlier order of its kind, so that they do not pile up while the rank trains."""
+        with self._changed:
+            others = [each for each in self._deliveries if each.order.actions != delivery.order.actions]
+            self._deliveries = collections.deque([*others, delivery])
+            self._changed.notify()
+
     def put_back(self, delivery: Delivery) -> None:
         with self._changed:
             if not any(newer.store is not delivery.store for newer in self._deliveries):
                 self._deliveries.appendleft(delivery)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether there is a delivery to take."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._deliveries or self._closed, timeout_s)
+            return bool(self._deliveries)
 
     def take(self) -> Delivery:
         with self._changed:

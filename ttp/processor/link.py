@@ -4,6 +4,7 @@ import functools
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from ttp.errors import ControllerLost, UsageError
 from ttp.wire.channel import CLIENT_OPTIONS, CONNECT_TIMEOUT_S, RANK_METHOD, Identity, split_address, unreachable
 from ttp.wire.codec import Envelope, decode, encode
 from ttp.wire.sockets import connections
+
+_FLUSH_S = 0.5  # in case the controller is gone
 
 
 class Channel:
@@ -48,11 +51,11 @@ def connect(address: str, credentials: Path) -> Channel:
 
 
 class Link:
-    def __init__(self, channel: Channel, hello: Hello, current_step: Callable[[], int]) -> None:
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._outbox.put(encode(Envelope(hello)))
-        self._current_step = current_step
-        self._heartbeat_s = 1.0
+    def __init__(self, channel: Channel, hello: Hello) -> None:
+        self._outbox: queue.SimpleQueue[bytes | threading.Event | None] = queue.SimpleQueue()
+        self._hello = encode(Envelope(hello))
+        self._beat: Callable[[], tuple[Heartbeat, int]] | None = None
+        self._listening = threading.Event()
         self._term = self._incarnation = 0
         method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.grpc.stream_stream(RANK_METHOD)
         self._responses = method(self._requests())
@@ -63,10 +66,14 @@ class Link:
                 raise UsageError(first.body.reason)
             raise ControllerLost("the controller closed the connection. See its log for the reason.")
         self.welcome, self.first_generation = first.body, first.generation
-        self._term, self._incarnation, self._heartbeat_s = first.term, first.incarnation, first.body.heartbeat_s
+        self._term, self._incarnation = first.term, first.incarnation
 
-    def listen(self, receive: Callable[[Envelope | None], None]) -> threading.Thread:
-        """Calls `receive` on a thread of its own, and last of all with None."""
+    def listen(
+        self, receive: Callable[[Envelope | None], None], beat: Callable[[], tuple[Heartbeat, int]]
+    ) -> threading.Thread:
+        """Calls `receive` on a thread of its own, and last of all with None. `beat` gives a generation too."""
+        self._beat = beat
+        self._listening.set()
 
         def read() -> None:
             while envelope := self._next():
@@ -82,8 +89,14 @@ class Link:
     def send(self, body: object, generation: int) -> None:
         self._outbox.put(self._encode(body, generation))
 
+    def flush(self) -> None:
+        """Waits until gRPC has what was sent so far, as the thread that hands it over needs the GIL."""
+        self._outbox.put(flushed := threading.Event())
+        flushed.wait(_FLUSH_S)
+
     def close(self) -> None:
         self._outbox.put(None)
+        self._listening.set()
 
     def _encode(self, body: object, generation: int) -> bytes:
         return encode(Envelope(body, self._term, generation, self._incarnation))
@@ -95,12 +108,17 @@ class Link:
             return None
 
     def _requests(self) -> Iterator[bytes]:
-        while True:
+        yield self._hello
+        self._listening.wait()
+        due_s = time.monotonic() + (self.welcome.heartbeat_s if self._beat else 0)
+        while self._beat:
             try:
-                data = self._outbox.get(timeout=self._heartbeat_s)
+                data = self._outbox.get(timeout=max(0.0, due_s - time.monotonic()))
             except queue.Empty:
-                data = self._encode(Heartbeat(self._current_step()), 0) if self._term else b""
+                data, due_s = self._encode(*self._beat()), time.monotonic() + self.welcome.heartbeat_s
             if data is None:
                 return
-            if data:
+            if isinstance(data, bytes):
                 yield data
+            else:
+                data.set()

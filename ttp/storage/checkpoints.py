@@ -1,15 +1,21 @@
-"""Publishes and finds checkpoint directories. What is inside them, beside the manifest, is the savers' business."""
+"""Publishes, verifies and prunes checkpoints. What is inside one, beside the manifest, is the savers' business."""
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ttp.errors import UsageError
+import xxhash
+
+from ttp.errors import DamagedCheckpoint, UsageError
 
 FORMAT = 1
 MANIFEST = "ttp-manifest.json"
+_PARTIAL, _REMOVED = ".partial-", ".removed"
 
 
 @dataclass(frozen=True)
@@ -25,55 +31,115 @@ def final_path(directory: Path, step: int) -> Path:
 
 
 def staging_path(directory: Path, step: int, generation: int) -> Path:
-    return directory / f".partial-{step}-{generation}"
+    return directory / f"{_PARTIAL}{generation:09d}-{step:012d}"
 
 
-def remove_partial(directory: Path, keep: Path | None = None) -> None:
-    for path in set(directory.glob(".partial-*")) - {keep}:
+def steps(directory: Path) -> list[int]:
+    """Of all that were published, oldest first."""
+    numbers = (path.name.removeprefix("step-") for path in directory.glob("step-*"))
+    return sorted(int(n) for n in numbers if n.isdecimal() and final_path(directory, int(n)).name == f"step-{n}")
+
+
+def remove_partial(directory: Path, before: Path | None = None) -> None:
+    """A later one is left alone, as the caller may be a process that was frozen for a while."""
+    for path in directory.glob(f"{_REMOVED}*"):
         shutil.rmtree(path, ignore_errors=True)
+    for path in directory.glob(f"{_PARTIAL}*"):
+        if before is None or path.name < before.name:
+            remove(path)
+
+
+def remove(path: Path) -> None:
+    """Out of sight first, so that nobody takes what is left of it for a checkpoint."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(path.rename(path.with_name(f"{_REMOVED}{os.getpid()}{path.name}")), ignore_errors=True)
 
 
 def seal(staging: Path, step: int, world_size: int, inexact: str) -> None:
     """Adds the manifest and makes everything durable."""
-    files = {str(path.relative_to(staging)): path.stat().st_size for path in staging.rglob("*") if path.is_file()}
+    files = {
+        str(path.relative_to(staging)): {"size": path.stat().st_size, "xxh3": _digest(path)}
+        for path in sorted(staging.rglob("*"))
+        if path.is_file()
+    }
     manifest = {"format": FORMAT, "step": step, "world_size": world_size, "inexact": inexact, "files": files}
-    (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
+    (staging / MANIFEST).write_text(json.dumps(manifest | {"xxh3": _digest_manifest(manifest)}, indent=1))
     for path in [*staging.rglob("*"), staging]:
         _sync(path)
 
 
 def publish(staging: Path, final: Path) -> None:
-    # A resumed job may fail again before it has gone any further.
-    superseded = staging.with_name(f"{staging.name}-old")
+    # A resumed job may stop again before it has gone any further.
     if final.exists():
-        if _is_whole(final):
-            shutil.rmtree(staging)
+        with contextlib.suppress(DamagedCheckpoint):
+            verify(final)
+            remove(staging)
             return
-        final.rename(superseded)
+        remove(final)
     staging.rename(final)
     _sync(final.parent)
-    shutil.rmtree(superseded, ignore_errors=True)
 
 
-def newest(directory: Path) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest whole checkpoint, and the newer ones that are damaged."""
-    damaged: list[Path] = []
-    for path in sorted(directory.glob("step-" + "[0-9]" * 9), reverse=True):
-        if _is_whole(path):
-            manifest = json.loads((path / MANIFEST).read_text())
-            return Checkpoint(path, manifest["step"], manifest["world_size"], manifest["inexact"]), damaged
-        damaged.append(path)
-    return None, damaged
+def prune(directory: Path, published: int, keep: int) -> None:
+    """Removes only what is older than a whole checkpoint that was just published."""
+    kept = 0
+    for step in reversed([step for step in steps(directory) if step <= published]):
+        path = final_path(directory, step)
+        try:
+            verify(path, contents=False)
+            whole = True
+        except DamagedCheckpoint:
+            whole = False
+        except UsageError:
+            continue
+        if kept >= keep or (kept and not whole):
+            remove(path)
+        kept += whole
 
 
-def _is_whole(path: Path) -> bool:
+def newest(directory: Path) -> tuple[Checkpoint | None, list[str]]:
+    """The newest good checkpoint, and what is wrong with each newer one."""
+    problems: list[str] = []
+    for step in reversed(steps(directory)):
+        try:
+            return verify(final_path(directory, step)), problems
+        except DamagedCheckpoint as problem:
+            problems.append(str(problem))
+    return None, problems
+
+
+def verify(path: Path, *, contents: bool = True) -> Checkpoint:
     try:
-        manifest = json.loads((path / MANIFEST).read_text())
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest.pop("xxh3") != _digest_manifest(manifest):  # Every format has this, so damage never looks new.
+            raise ValueError
         if manifest["format"] > FORMAT:
             raise UsageError(f"{path} has format {manifest['format']}, from a newer ttp. Upgrade ttp to resume it.")
-        return all((path / name).stat().st_size == size for name, size in manifest["files"].items())
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return False
+        if final_path(path.parent, manifest["step"]) != path:
+            raise ValueError
+        for name, expected in manifest["files"].items():
+            if (size := (path / name).stat().st_size) != expected["size"]:
+                raise DamagedCheckpoint(f"{path / name} has {size} bytes, and should have {expected['size']}")
+            if contents and _digest(path / name) != expected["xxh3"]:
+                raise DamagedCheckpoint(f"{path / name} has the wrong checksum")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise DamagedCheckpoint(f"{error.filename} is missing") from None
+    except OSError as error:  # It may be whole, and going back further would lose its steps.
+        raise UsageError(
+            f"cannot read {error.filename or path}: {error.strerror}. Make it readable, or move it away."
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedCheckpoint(f"{path / MANIFEST} is corrupt, or is that of another step") from None
+    return Checkpoint(path, manifest["step"], manifest["world_size"], manifest["inexact"])
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def _digest_manifest(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(manifest, sort_keys=True).encode())
 
 
 def _sync(path: Path) -> None:

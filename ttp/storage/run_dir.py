@@ -38,6 +38,10 @@ class RunDir:
         return self.path / "incidents.jsonl"
 
     @property
+    def injected(self) -> Path:
+        return self.path / "injected"
+
+    @property
     def holder(self) -> Path:
         return self.path / "controller.json"
 

@@ -33,7 +33,11 @@ def save(directory: Path, states: Mapping[str, Any], protected: Protected, step:
             if id(tensor) not in keys:
                 plain["ttp"][f"{name}-{index}"] = tensor
                 keys[id(tensor)] = f"ttp.{name}-{index}"
-        structure[name] = (packed.blob, [(keys[id(tensor)], spec_of(tensor)) for tensor in packed.large])
+        structure[name] = (
+            packed.blob,
+            [(keys[id(tensor)], spec_of(tensor)) for tensor in packed.large],
+            _kind(protected, name),
+        )
     (directory / _STRUCTURE).write_bytes(dumps(structure))
     try:
         _in_this_process(dcp.save, plain, directory)
@@ -41,32 +45,59 @@ def save(directory: Path, states: Mapping[str, Any], protected: Protected, step:
         raise _cause(failure) from None
 
 
-def load(directory: Path, protected: Protected) -> None:
+def load(directory: Path, protected: Protected, rank: int) -> None:
+    _load_replicated(directory, protected)
+    if (own := _private_path(directory, rank)).exists():
+        protected.restore_note(own.read_bytes())
+    else:
+        protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
+
+
+def save_private(directory: Path, rank: int, note: bytes) -> None:
+    path = _private_path(directory, rank)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(note)
+
+
+def _load_replicated(directory: Path, protected: Protected) -> None:
     structure = loads((directory / _STRUCTURE).read_bytes())
     remedy = "Resume with the script that saved it, or give another --run-dir to start afresh."
     if structure.keys() != protected.replicated.keys():
         saved = ", ".join(name for name in structure if not name.startswith("ttp-"))
         raise UsageError(f"{directory} holds {saved}, which is not what this script protects. {remedy}")
-    tensors = {key: allocate(spec) for _, entries in structure.values() for key, spec in entries}
+    for name, (_, _, kind) in structure.items():
+        if kind != _kind(protected, name):
+            raise UsageError(
+                f"{directory} has {name} as {kind or 'no optimizer'}, which this script does not. {remedy}"
+            )
+    tensors = {key: allocate(spec) for _, entries, _ in structure.values() for key, spec in entries}
     try:
         _in_this_process(dcp.load, tensors, directory)
     except dcp.CheckpointException as failure:
         raise UsageError(f"{directory} cannot be read: {_cause(failure)}. Move it away to use an older one.") from None
-    states = {n: unpack(Packed(blob, [tensors[key] for key, _ in entries])) for n, (blob, entries) in structure.items()}
+    states = {
+        n: unpack(Packed(blob, [tensors[key] for key, _ in entries])) for n, (blob, entries, _) in structure.items()
+    }
     try:
         protected.load_states(states)
     except (RuntimeError, ValueError, KeyError) as error:
         raise UsageError(f"{directory} does not fit this script. {remedy} ({error})") from None
 
 
-def private_path(directory: Path, rank: int) -> Path:
+def _kind(protected: Protected, name: str) -> str:
+    """An optimizer would load another kind's state without complaint."""
+    part = protected.replicated[name]
+    return type(part.target).__name__ if isinstance(part, parts.Optimizer) else ""
+
+
+def _private_path(directory: Path, rank: int) -> Path:
     return directory / "private" / f"rank-{rank}"
 
 
 def _in_this_process(operation: Callable[..., object], state: dict[str, Any], directory: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        operation(state, checkpoint_id=directory, no_dist=True)
+    # `catch_warnings` would undo the training thread's filters.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    operation(state, checkpoint_id=directory, no_dist=True)
 
 
 def _cause(failure: Any) -> Exception:

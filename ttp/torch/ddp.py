@@ -67,6 +67,10 @@ class Wrappers:
                 )
         self.settle()
 
+    def parameters(self) -> list[torch.Tensor]:
+        """Those that DDP keeps equal on all ranks."""
+        return [parameter for wrapper in self.all for parameter in wrapper._module_parameters]
+
     def settle(self) -> None:
         """Does now the new layout that DDP would do at its next forward pass, so that none is left pending."""
         for wrapper in self.all:

@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 from ttp.errors import Interrupted
 from ttp.processor import Store
+from ttp.processor.activity import Label
 from ttp.torch.pending import Pending, in_background
+from ttp.torch.waits import Waits
 from ttp.wire.sockets import connections
 
 _CLOSE_LIMIT_S = 0.025  # gloo never closes a socket whose next message is for a buffer that is gone
@@ -50,8 +52,9 @@ class RendezvousStore(dist.Store):
 
 
 class Communicator:
-    def __init__(self, store: Store, name: str, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, name: str, rank: int, size: int, timeout: timedelta, waits: Waits) -> None:
         self.is_cut = False
+        self.waits = waits
         self.group: Any = None
         self._rendezvous = RendezvousStore(store, f"{name}/", size, timeout)
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
@@ -59,7 +62,7 @@ class Communicator:
         self._exchanging: list[Any] = []
 
     def connect(self) -> None:
-        self.group = self.run(self._form).result()
+        self.group = self.run(self._form, self.waits.plain("connecting")).result()
 
     def _form(self) -> dist.ProcessGroup:
         gloo: Any = dist.ProcessGroupGloo
@@ -84,30 +87,35 @@ class Communicator:
             raise _cut_error()
         return getattr(self.group, operation)(*args, **kwargs)
 
-    def watch(self, future: "torch.futures.Future[Any]") -> Pending:
-        pending = self._track()
+    def watch(self, future: "torch.futures.Future[Any]", label: Label) -> Pending:
+        pending = self._track(label)
         future.add_done_callback(lambda done: pending.settle(done.value))
         return pending
 
-    def run(self, blocking: Callable[[], Any]) -> Pending:
-        pending = self._track()
+    def run(self, blocking: Callable[[], Any], label: Label) -> Pending:
+        pending = self._track(label)
         if not pending.done.is_set():
             in_background(pending, blocking)
         return pending
 
     def exchange(
-        self, sends: Iterable[tuple[torch.Tensor, int]], receives: Iterable[tuple[torch.Tensor, int]], tag: int
+        self,
+        sends: Iterable[tuple[torch.Tensor, int]],
+        receives: Iterable[tuple[torch.Tensor, int]],
+        tag: int,
+        what: str = "a transfer of state",
     ) -> None:
         """Each tensor comes with the peer's rank. A receiving tensor may be longer than its message."""
         works = [self.issue("recv", [tensor], peer, tag) for tensor, peer in receives]
         works += [self.issue("send", [tensor], peer, tag) for tensor, peer in sends]
         self._exchanging = works  # After a failure, gloo needs the rest to read up to the end of the stream.
         if works:
-            self.run(lambda: [work.wait() for work in works]).result()
+            self.run(lambda: [work.wait() for work in works], self.waits.plain(what)).result()
         self._exchanging = []
 
-    def _track(self) -> Pending:
+    def _track(self, label: Label) -> Pending:
         pending = Pending()
+        self.waits.follow(pending, label)
         self._outstanding.add(pending)
         pending.then(self._outstanding.discard)
         if self.is_cut:

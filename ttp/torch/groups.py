@@ -17,9 +17,12 @@ from ttp.processor import Processor
 from ttp.torch import gloo
 from ttp.torch.gloo import Communicator
 from ttp.torch.pending import Pending
+from ttp.torch.rerun import Rerun
+from ttp.torch.waits import Waits
 from ttp.torch.work import Call, StableWork, finished
 
 _BACKEND = "ttp"
+_DIAGNOSIS = timedelta(seconds=5)  # for the controller to name the culprit before gloo gives up
 # The names of torch 2.11 and of later versions; each takes its outputs as the first argument.
 _OPERATIONS = """
     allreduce allreduce_coalesced broadcast reduce gather gather_single scatter barrier send recv recv_anysource
@@ -69,7 +72,8 @@ class StableGroup(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
         if self.communicator:
-            self.communicator.issue("set_timeout", timeout)
+            self.communicator.waits.limit_s, gloo_timeout = self._plane.limits(self)
+            self.communicator.issue("set_timeout", gloo_timeout)
 
     def shutdown(self) -> None:
         self._plane.forget(self)
@@ -80,9 +84,13 @@ class StableGroup(dist.ProcessGroup):
     def _call(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StableWork:
         call = Call(operation, args)
 
-        def perform() -> StableWork:
+        def issue(call: Call) -> StableWork:
             communicator = self._plane.communicator_of(self)
-            return StableWork.of(communicator, call, communicator.issue(operation, *args, **kwargs))
+            return StableWork.of(communicator, call, communicator.issue(operation, *call.args, **kwargs))
+
+        def perform() -> StableWork:
+            rerun = self._plane.rerun
+            return rerun.collective(call, issue) if rerun else issue(call)
 
         interceptor = self._plane.interceptor
         return interceptor(call, perform) if interceptor else perform()
@@ -104,11 +112,13 @@ class DataPlane:
         self._processor = processor
         self._lock = threading.Lock()
         self._groups: list[StableGroup] = []
+        self._world: StableGroup | None = None
         self._from_setup: list[StableGroup] | None = None
         self._communicators: list[Communicator] = []
         self._formed: Counter[tuple[int, ...]] = Counter()
         self._disposals: list[Pending] = []
         self._offline = processor.replacement
+        self.rerun = None if processor.replacement else Rerun(processor, self._start_over)
 
     def install(self, timeout: timedelta | None) -> None:
         """Makes the default group, and all later gloo groups, stable ones."""
@@ -130,10 +140,10 @@ class DataPlane:
         distributed_c10d._new_process_group_helper = helper  # type: ignore[assignment]
         rank, size = self._processor.rank, self._processor.world_size
         dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=rank, world_size=size, timeout=timeout)
-        self._world = self._groups[0]
 
     @property
     def world(self) -> Communicator:
+        assert self._world
         return self.communicator_of(self._world)
 
     def end_setup(self) -> None:
@@ -166,11 +176,20 @@ class DataPlane:
             # Named by order of connection, which unlike order of creation is the same on a replacement.
             self._formed[group.ranks] += 1
             name = f"{hash(group.ranks)}-{self._formed[group.ranks]}"
-            communicator = Communicator(self._processor.store, name, group.rank(), group.size(), group.timeout)
+            limit_s, timeout = self.limits(group)
+            waits = Waits(self._processor, group.ranks, self._formed[group.ranks], limit_s)
+            communicator = Communicator(self._processor.store, name, group.rank(), group.size(), timeout, waits)
             self._communicators.append(communicator)
         communicator.connect()
         group.communicator = communicator
         return communicator
+
+    def limits(self, group: StableGroup) -> tuple[float, timedelta]:
+        """The default hang timeout, and gloo's own. A subgroup's short one raises its error as under torchrun."""
+        world = self._world or group
+        if group.timeout < world.timeout:
+            return world.timeout.total_seconds(), group.timeout
+        return group.timeout.total_seconds(), group.timeout + _DIAGNOSIS
 
     def cut(self) -> None:
         """May be called from any thread."""
@@ -194,14 +213,20 @@ class DataPlane:
 
     def rebuild(self) -> None:
         """Groups made after set-up connect on their next use, as a replacement has yet to make them."""
-        with self._lock:
-            self._offline = False
-            self._formed.clear()
+        self._start_over()
         for group in self._from_setup or ():
             if group in self._groups:
                 self.communicator_of(group)
 
+    def _start_over(self) -> None:
+        self.release()
+        with self._lock:
+            self._offline = False
+            self._formed.clear()
+
     def forget(self, group: StableGroup) -> None:
+        if self.rerun:
+            self.rerun.give_up("its set-up has destroyed a group")
         if group in self._groups:
             self._groups.remove(group)
         communicator, group.communicator = group.communicator, None
@@ -214,8 +239,9 @@ class DataPlane:
         ranks = tuple(options.global_ranks_in_group or range(options.group_size))
         group = StableGroup(self, ranks, options.group_rank, options.timeout)
         self._groups.append(group)
+        self._world = self._world or group
         with contextlib.suppress(Interrupted):  # Its first use will say so, where that can be handled.
-            self.communicator_of(group)
+            self.rerun.run(lambda: self.communicator_of(group)) if self.rerun else self.communicator_of(group)
         return group
 
 

@@ -8,15 +8,20 @@ whole. If that includes changing private state, the note is exchanged again at t
 import enum
 from dataclasses import replace
 
-from ttp.errors import Interrupted, StateLost
+from torch.optim import Optimizer
+
+from ttp.errors import Interrupted, NonFiniteGradients, ReplicasDiffer
 from ttp.processor import Holdings, Processor
 from ttp.torch.checks import check_transferable
+from ttp.torch.comparison import Comparison
+from ttp.torch.gradients import drop_gradients, first_non_finite
 from ttp.torch.groups import DataPlane
-from ttp.torch.mirror import Flag, Mirror, Note
+from ttp.torch.mirror import LASTING, Flag, Mirror, Note
 from ttp.torch.protected import Protected
 from ttp.torch.tail import Tail, Taint
-from ttp.torch.timeline import Point, Timeline
+from ttp.torch.timeline import Copies, Point, Timeline
 
+_NO_FLAGS = Flag(0)
 _LEARNING_STEPS = 2  # What the first step's tail does is known when the second begins.
 _LOST_RESULT = "a collective after the update was lost, and protected state may have depended on its result"
 _CUT_SHORT = "a collective after the update was lost, and the error that followed cut the step short"
@@ -31,18 +36,19 @@ class Place(enum.Enum):
 
 
 class Guard:
-    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, copy_limit: int) -> None:
-        self.timeline = Timeline(protected, copy_limit)
+    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, copies: Copies) -> None:
+        self.timeline = Timeline(protected, copies)
+        self.comparison = Comparison(processor, protected)
         self.mirror = Mirror(processor.rank, processor.world_size)
         self.place = Place.BEFORE_GATE
         self.step = processor.step  # the one in progress, or just committed
         self.faulted = False
         self._processor, self._plane, self._protected, self._rank = processor, plane, protected, processor.rank
         self._agreed = Flag(0)  # as last heard by all ranks, so that all make the same exchanges
-        self._known = Flag(0)  # of the script, from any rank; never forgotten
-        self._learning_until = 0 if processor.replacement else processor.step + _LEARNING_STEPS
+        self._known = Flag(Flag.NEEDS_COPY * copies.always)  # of the script, from any rank; never forgotten
+        self._learning_until = 0
         self._at_commit: Point | None = None
-        self._recovered = self._working = self._functions_due = self._salvageable = False
+        self._working = self._functions_due = self._salvageable = self._skipped = False
         self._tail = Tail(self._rank, protected, [], self._on_lost_collective)
 
     @property
@@ -60,22 +66,24 @@ class Guard:
     def _point(self) -> Point:
         return self.timeline.points[self.step]
 
-    def start(self) -> None:
-        """An original rank's first exchange, which is still part of its set-up."""
-        self._mark()
-        self._exchange(self.step)
-
-    def resume_at(self, step: int) -> None:
-        self.step, self.faulted, self._recovered = step, False, True
-        self._plane.interceptor = self._at_commit = None
+    def start_at(self, step: int, *, afresh: bool = False) -> None:
+        """The first exchange, at the end of the set-up or of a recovery. `afresh` if no rank knows the script yet."""
+        self.step, self.faulted = step, False
+        if afresh:
+            self._learning_until = step + _LEARNING_STEPS
+        self._plane.interceptor = self._at_commit = self.comparison.verified = None
         self.mirror.keep(range(step, step + 1))
         self.mirror.reset()
         self._mark()
+        self._exchange(step)
 
-    def begin(self, *, functions_due: bool) -> None:
-        if self._agreed & (Flag.LEARNING | Flag.GAP_DRIFTS) or self._recovered:
+    def begin(self, *, functions_due: bool, last: bool) -> None:
+        if last and self.comparison.wanted:
+            self._require_agreement(self._exchange(self.step, self.comparison.take()), self.step - 1)
+        elif self._agreed & (Flag.LEARNING | Flag.GAP_DRIFTS):
             self._exchange(self.step)
-        self._recovered, self._working, self._functions_due = False, True, functions_due
+        functions_due |= last  # An export may change the weights too.
+        self._working, self._functions_due, self._skipped = not last, functions_due, False
         # Evaluation often swaps weights in and out.
         self.timeline.begin(
             self.step, with_copy=functions_due or bool(self._agreed & (Flag.LEARNING | Flag.NEEDS_COPY))
@@ -86,35 +94,54 @@ class Guard:
             for name, part in self._protected.named.items():
                 check_transferable(name, part)
 
-    def gate(self, *, updating: bool) -> None:
-        """Raises unless this step is to be applied."""
+    def gate(self, optimizer: Optimizer | None, *, has_gradients: bool = False) -> None:
+        """Raises unless this step is to be applied. There is no optimizer at the end of a block."""
         if self.place is Place.AFTER_GATE:
-            self._known |= Flag.NEEDS_COPY * updating
-            if updating and self._tail.lost_a_result:
-                raise Interrupted("a collective before this update was lost")
+            if optimizer:
+                self._known |= Flag.NEEDS_COPY
+                if self._tail.lost_a_result:
+                    raise Interrupted("a collective before this update was lost")
+                if has_gradients:
+                    self.check_late_gradients(optimizer)
             return
+        if self.faulted:  # The script has swallowed the error.
+            raise Interrupted("the step was abandoned")
         self._protected.wrappers.settle()
         if not self._functions_due and self._point.bulk_changed:
             self._known |= Flag.NEEDS_COPY
-        self._protected.gradients_carried = not updating
+        self._protected.gradients_carried = optimizer is None
+        spoilt = first_non_finite(optimizer, self._protected) if optimizer and has_gradients else None
+        if spoilt and self._may_skip:
+            self._protected.restore_buffers(self.mirror.notes[self._rank, self.step].blob)
         self._note_next(self._protected.note(), unless=Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS)
-        if not self._try_exchange():
+        comparing = self.comparison.is_due(self.step, asked=Flag.CHECKSUM_DUE in self._agreed)
+        heard = self._try_exchange(self.comparison.take() if comparing else 0, Flag(Flag.NOT_FINITE * bool(spoilt)))
+        if heard is None:
             self._await_verdict()
+        elif comparing:
+            self._require_agreement(heard, self.step)
+        if spoilt or Flag.NOT_FINITE in (heard or _NO_FLAGS):
+            self._refuse_gradients(optimizer, spoilt)
         self._processor.begin_update(agreed=True)
         self.place, self._point.updated, self._salvageable = Place.AFTER_GATE, True, True
         self._tail = Tail(self._rank, self._protected, self._point.bulk, self._on_lost_collective)
         self._plane.interceptor = self._tail
 
+    def check_late_gradients(self, optimizer: Optimizer) -> None:
+        """Those of a second update or of a closure. Only a copy can undo what the step has done so far."""
+        if spoilt := first_non_finite(optimizer, self._protected):
+            self._refuse_gradients(optimizer, spoilt)
+
     def commit(self) -> None:
         """At the end of the block. Raises if the step does not count."""
-        self.gate(updating=False)
+        self.gate(None)
         with self._plane.intercepted(None):
             self._protected.wrappers.settle()
         if self._agreed & (Flag.LEARNING | Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS) and not self._tail.lost_a_result:
             note = self._protected.note()
             self._check_drift(self.step + 1, note, Flag.TAIL_DRIFTS)
             self._note_next(note, unless=Flag.GAP_DRIFTS)
-            if not self._try_exchange() and self._point.copy:
+            if self._try_exchange() is None and self._point.copy:
                 self._await_verdict()
         self._set_committed()
 
@@ -164,7 +191,7 @@ class Guard:
         self._processor.finish_update(self.step)
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, StateLost):
+        if self._processor.classify(error).loses_state:
             self.timeline.points.clear()
             self._at_commit = None
         if self.place is Place.AFTER_GATE and not self.faulted:
@@ -181,12 +208,34 @@ class Guard:
             steps=steps,
             reached=self.step + self._working if points else 0,
             private=self.mirror.copies(),
+            verified=self.comparison.verified,
             inexact=points[max(steps)].inexact if steps else "",
         )
 
+    @property
+    def _may_skip(self) -> bool:
+        return self._processor.standing.skip_at == self.step
+
+    def _refuse_gradients(self, optimizer: Optimizer | None, spoilt: str | None) -> None:
+        if not self._may_skip:
+            where = f", first in {spoilt}" if spoilt else " on another rank"
+            self._raise(NonFiniteGradients(f"the gradients of step {self.step} are not finite{where}"))
+        self._skipped = True
+        if optimizer:
+            drop_gradients(optimizer)
+
+    def _require_agreement(self, heard: Flag, verified: int) -> None:
+        if Flag.MISMATCH in heard:
+            self._raise(ReplicasDiffer(f"the replicas' checksums differ at step {self.step}"))
+        self.comparison.verified = verified
+
+    def _raise(self, error: Exception) -> None:
+        self._report(error)  # here, in case the script catches it
+        raise error
+
     def _set_committed(self, inexact: str = "") -> None:
         self.place, self._at_commit = Place.COMMITTED, self.timeline.take_point(inexact)
-        self._processor.finish_update(self.step + 1)
+        self._processor.finish_update(self.step + 1, skipped=self._skipped)
 
     def _mark(self, note: Note | None = None, inexact: str = "") -> None:
         self.timeline.mark(self.step, inexact)
@@ -202,24 +251,27 @@ class Guard:
             self.mirror.distrust(step)
             self._known |= kind | Flag.NEEDS_COPY
 
-    def _exchange(self, step: int) -> None:
-        flags = self._known | Flag.LEARNING * (self.step < self._learning_until)
-        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest())
+    def _exchange(self, step: int, checksum: int = 0, raised: Flag = _NO_FLAGS) -> Flag:
+        learning = self.step < self._learning_until
+        # The first comparison tells whether the ranks are replicas at all, so it follows some updates.
+        asking = not learning and self.comparison.is_affordable()
+        flags = self._known | raised | Flag.LEARNING * learning | Flag.CHECKSUM_DUE * asking
+        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest(), checksum)
         if Flag.DIVERGED in heard:
             self._protected.diverge()
             notes = self.mirror.notes
             notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
-            heard = self.mirror.exchange(self._plane.world, step, flags, 0)
-        self._known |= heard & ~Flag.LEARNING
+            heard = self.mirror.exchange(self._plane.world, step, flags, 0, checksum)
+        self._known |= heard & LASTING
         self._agreed = heard
+        return heard
 
-    def _try_exchange(self) -> bool:
+    def _try_exchange(self, checksum: int = 0, raised: Flag = _NO_FLAGS) -> Flag | None:
         try:
-            self._exchange(self.step + 1)
+            return self._exchange(self.step + 1, checksum, raised)
         except Exception as error:
             self._report(error)
-            return False
-        return True
+            return None
 
     def _await_verdict(self) -> None:
         """If any rank got through the exchange, all go on."""
@@ -232,6 +284,6 @@ class Guard:
         return self.place is Place.COMMITTED or not self._point.copy
 
     def _report(self, error: BaseException) -> None:
-        if not self.faulted or isinstance(error, StateLost):
+        if not self.faulted or self._processor.classify(error).loses_state:
             self.faulted = True
             self._processor.report_fault(error)

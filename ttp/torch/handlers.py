@@ -2,11 +2,22 @@
 
 from dataclasses import replace
 
-from ttp.processor import CleanContext, Context, Holdings, Processor, RepairContext, SaveContext
+from ttp.errors import StateLost
+from ttp.processor import (
+    CleanContext,
+    Context,
+    Holdings,
+    Processor,
+    ReloadContext,
+    RepairContext,
+    SaveContext,
+    Snapshot,
+)
 from ttp.torch import checkpoint, transfer
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard
 from ttp.torch.mirror import Note
+from ttp.torch.packing import Packed, pack, unpack
 from ttp.torch.protected import Protected
 from ttp.torch.updates import Updates
 
@@ -16,23 +27,31 @@ class Handlers:
         self, processor: Processor, plane: DataPlane, protected: Protected, guard: Guard, updates: Updates
     ) -> None:
         self.leaving = ""
+        self.at_end = False  # so the state will stay as it is while it is written
         self._rank, self._plane, self._protected = processor.rank, plane, protected
         self._guard, self._updates = guard, updates
         self._donor_note = b""
         self._new = processor.replacement
+        self._reloaded = False
+        self._set_aside: dict[str, Packed] = {}
         processor.register(
             clean=self._clean,
             rebuild=lambda context: plane.rebuild(),
             repair=self._repair,
+            reload=self._reload,
             rollback=self._rollback,
+            checksum=lambda context: guard.comparison.checksums(guard.timeline.copied_states(context.step)),
+            snapshot=self._snapshot,
             save=self._save,
         )
 
     def _clean(self, context: CleanContext) -> Holdings:
         self._plane.release()
         holdings = self._guard.holdings(context.holdings)
-        salvage = self._guard.step + 1 if self._guard.salvageable and self._updates.all_done else None
-        return replace(holdings, salvage=salvage, leaving=self.leaving)
+        return replace(holdings, salvage=self._salvage(), leaving=self.leaving)
+
+    def _salvage(self) -> int | None:
+        return self._guard.step + 1 if self._guard.salvageable and self._updates.all_done else None
 
     def _repair(self, context: RepairContext) -> None:
         timeline, notes, world = self._guard.timeline, self._guard.mirror.notes, self._plane.world
@@ -56,24 +75,50 @@ class Handlers:
             else:
                 notes[self._rank, context.step] = Note(transfer.receive_bytes(world, copy.source), exact=True)
 
+    def _reload(self, context: ReloadContext) -> None:
+        self._guard.timeline.points.clear()
+        checkpoint.load(context.directory, self._protected, self._rank)
+        self._guard.mirror.notes = {(self._rank, context.step): Note(self._protected.note(), exact=True)}
+        self._reloaded = True
+
     def _rollback(self, context: Context) -> str:
         if note := self._guard.mirror.notes.get((self._rank, context.step)):
             self._protected.restore_note(note.blob)
         else:
             self._protected.follow_data_position(self._donor_note)
-        self._guard.resume_at(context.step)
-        new, self._new = self._new, False
+        self._guard.start_at(context.step, afresh=self._reloaded)
+        new, self._new, self._reloaded = self._new, False, False
         return self._protected.feed.inexact() or (self._protected.wrappers.inexact_when_new() if new else "")
 
     def _save(self, context: SaveContext) -> None:
         for owner in context.private:
-            path = checkpoint.private_path(context.directory, owner)
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(self._guard.mirror.notes[owner, context.step].blob)
+            checkpoint.save_private(context.directory, owner, self._guard.mirror.notes[owner, context.step].blob)
         if self._rank in context.savers[0].ranks:
             if context.step in self._guard.timeline.reachable():
                 states = self._guard.timeline.states_at(context.step)
+            elif context.step != self._salvage():  # `clean` failed, and the processor offered what it could see.
+                raise StateLost(f"rank {self._rank} no longer holds step {context.step}")
             else:
                 self._updates.catch_up_schedulers()
                 states = {name: part.state() for name, part in self._protected.replicated.items()}
             checkpoint.save(context.directory, states, self._protected, context.step)
+
+    def _snapshot(self, context: SaveContext) -> Snapshot:
+        """Training stalls for one pass over the state: the writer's copy, or any other rank's checksum."""
+        guard, protected = self._guard, self._protected
+        note = guard.mirror.notes[self._rank, context.step].blob
+        writer = self._rank in context.savers[0].ranks
+        checksums = () if writer else guard.comparison.checksums()
+        packs = {n: pack(part.state(), small_bytes=-1) for n, part in protected.replicated.items()} if writer else {}
+        if not self.at_end:
+            packs = self._set_aside = {name: packed.cloned(self._set_aside.get(name)) for name, packed in packs.items()}
+
+        def write() -> tuple[int, ...]:
+            checkpoint.save_private(context.directory, self._rank, note)
+            if not writer:
+                return checksums
+            states = {name: unpack(packed) for name, packed in packs.items()}
+            checkpoint.save(context.directory, states, protected, context.step)
+            return guard.comparison.checksums(states)
+
+        return Snapshot(write, guard.timeline.points[context.step].inexact)

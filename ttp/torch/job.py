@@ -1,6 +1,7 @@
 """The names that a training script uses."""
 
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +12,11 @@ import torch.distributed as dist
 
 from ttp.errors import UsageError
 from ttp.processor import Processor, ReplicaGroup
+from ttp.processor.faults import Classifier
 from ttp.torch import checkpoint, parts
 from ttp.torch.checks import check_nothing_left_out, check_transferable
 from ttp.torch.ddp import Wrappers
+from ttp.torch.errors import classify
 from ttp.torch.feeds import feed_for
 from ttp.torch.generators import Generators
 from ttp.torch.groups import DataPlane, check_backend
@@ -22,31 +25,37 @@ from ttp.torch.loop import Loop, Periodic
 from ttp.torch.protected import Protected
 from ttp.torch.setup_record import Recorder, Replayer
 from ttp.torch.step import Step
+from ttp.torch.timeline import Copies
 
 _DEFAULT_COPY_LIMIT = 1 << 30
 
 
 def init(
-    backend: str | None = None, *, timeout: timedelta | None = None, copy_limit: int = _DEFAULT_COPY_LIMIT
+    backend: str | None = None,
+    *,
+    timeout: timedelta | None = None,
+    copy_limit: int = _DEFAULT_COPY_LIMIT,
+    local_copy: bool = False,
 ) -> "Job":
     """Joins the job and makes the default process group, in place of `dist.init_process_group`.
 
     `timeout` is the group's. `copy_limit` is the largest state, in bytes, of which a rank keeps a copy in host
-    memory when the script does things after its update that could not otherwise be undone.
+    memory when the script does things after its update that could not otherwise be undone. `local_copy` takes
+    that copy at every step, whatever its size, so that a rank can undo a torn update by itself.
     """
     check_backend(backend)
     if dist.is_initialized():
         raise UsageError("a process group exists already. Call ttp.torch.init once, in place of init_process_group.")
-    return Job(Processor(), timeout, copy_limit)
+    return Job(Processor(), timeout, Copies(copy_limit, local_copy))
 
 
 class Job:
     """This rank's handle on the job. `ttp.torch.init` makes it."""
 
-    def __init__(self, processor: Processor, timeout: timedelta | None, copy_limit: int) -> None:
+    def __init__(self, processor: Processor, timeout: timedelta | None, copies: Copies) -> None:
         self.rank = processor.rank
         self.world_size = processor.world_size
-        self._processor, self._copy_limit = processor, copy_limit
+        self._processor, self._copies = processor, copies
         self._replicated: dict[str, parts.Part] = {}
         self._per_rank: dict[str, parts.Part] = {}
         self._periodic: list[Periodic] = []
@@ -54,6 +63,7 @@ class Job:
         self._plane = plane = DataPlane(processor)
         self._wrappers = Wrappers(plane)
         processor.register(stop=lambda context: plane.cut())
+        processor.add_classifier(classify)
         atexit.register(self._close, os.getpid())
         plane.install(timeout)
         plane.interceptor = Replayer(processor.setup_record) if processor.replacement else Recorder()
@@ -85,6 +95,14 @@ class Job:
             raise UsageError(f"job.every was given {function!r}. Pass the function itself, without calling it.")
         self._periodic.append((steps, function))
 
+    def add_classifier(self, classifier: Classifier) -> None:
+        """`classifier(error)` returns a `ttp.FaultKind`, or None to leave the error to those added before."""
+        self._processor.add_classifier(classifier)
+
+    def slow(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Declares work that other ranks may have to wait for. The hang timeout starts only after `seconds`."""
+        return self._processor.slow(seconds)
+
     def steps(
         self, total: int, data: Iterable[Any] | Callable[[int, int], Any] | None = None, *, accumulate: int = 1
     ) -> Iterator[Step]:
@@ -103,25 +121,25 @@ class Job:
         generators = Generators({"data": data, **models})
         feed = feed_for(data, self.rank, generators)
         protected = Protected(self._replicated, self._per_rank, wrappers, generators, feed)
-        guard = Guard(processor, plane, protected, self._copy_limit)
+        guard = Guard(processor, plane, protected, self._copies)
         record = b""
         if isinstance(recorder, Recorder):
             check_nothing_left_out(named, wrappers)
             record = recorder.seal(protected.bulk(protected.light()))
             self._resume(protected)
-            guard.start()
+            assert plane.rerun
+            plane.rerun.run(lambda: guard.start_at(processor.step, afresh=True))
         loop = Loop(processor, plane, protected, guard)
         everyone = ReplicaGroup(tuple(range(self.world_size)), count=self.world_size)
         processor.start([everyone], has_private_state=True, setup_record=record)
+        if plane.rerun:
+            plane.rerun.give_up("training has begun")
+            plane.rerun = None
         return loop.run(total, accumulate, self._periodic)
 
     def _resume(self, protected: Protected) -> None:
         if directory := self._processor.checkpoint:
-            checkpoint.load(directory, protected)
-            if (own := checkpoint.private_path(directory, self.rank)).exists():
-                protected.restore_note(own.read_bytes())
-            else:
-                protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
+            checkpoint.load(directory, protected, self.rank)
             if reason := protected.feed.inexact() or self._wrappers.inexact_when_new():
                 print(f"ttp: rank {self.rank} resumes; NOT EXACT: {reason}", file=sys.stderr)
 

@@ -1,10 +1,13 @@
-"""The part that runs inside DataLoader workers, which are seeded once and then draw for every sample."""
+"""DataLoader workers, which are seeded once and then draw for every sample, and which may die at any moment."""
 
 import contextlib
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from ttp.torch.generators import Generators, States
 
@@ -45,3 +48,21 @@ class TaggingCollate:
         if info is None or self._generators is None:
             return batch, 0, {}
         return batch, info.id, {n: state for n, state in self._generators.note().items() if state != self._unused[n]}
+
+
+def confine_worker_errors(may_raise: Callable[[], bool]) -> None:
+    """torch raises a worker's death from a signal handler, which could tear an update or cut a save short.
+
+    A loader that is not told finds out by itself when it next waits for that worker.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return
+    _set_SIGCHLD_handler()
+    handler = signal.getsignal(signal.SIGCHLD)
+
+    def confined(number: int, frame: Any) -> None:
+        with contextlib.suppress(*() if may_raise() else (RuntimeError,)):
+            handler(number, frame)  # type: ignore[operator,misc]
+
+    if callable(handler):
+        signal.signal(signal.SIGCHLD, confined)

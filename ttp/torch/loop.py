@@ -1,12 +1,15 @@
 """The training loop behind `Job.steps`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from ttp.errors import ControllerLost, StateLost, TtpError, UsageError
+from ttp.errors import ControllerLost, FaultKind, TtpError, UsageError
 from ttp.processor import Processor
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard, Place
 from ttp.torch.handlers import Handlers
+from ttp.torch.injection import Points
+from ttp.torch.loader_workers import confine_worker_errors
 from ttp.torch.protected import Protected
 from ttp.torch.step import Batches, Step
 from ttp.torch.updates import Updates
@@ -16,48 +19,85 @@ Periodic = tuple[int, Callable[[], object]]
 # Hardware, drivers and networks raise these. Any other type is a bug in the script.
 _MAYBE_TRANSIENT = (RuntimeError, MemoryError, OSError, TtpError)
 
+_FETCHING, _IN_STEP, _BETWEEN = "data loading", "the step", "the code between steps"
+_PERIODIC, _AFTERWARDS = "a job.every function", "the code after the loop"
+
 
 class Loop:
     def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, guard: Guard) -> None:
         self._processor, self._plane, self._feed, self._guard = processor, plane, protected.feed, guard
-        self._updates = Updates(protected, lambda: guard.gate(updating=True))
+        self._activity = activity = processor.activity
+        self._points = Points(processor.injector, plane, protected, lambda: guard.step)
+        self._updates = Updates(protected, guard, self._points.reach)
+        confine_worker_errors(
+            lambda: activity.phase in (_FETCHING, _PERIODIC, _AFTERWARDS) and not processor.standing.held
+        )
         self._handlers = Handlers(processor, plane, protected, guard, self._updates)
 
     def run(self, total: int, accumulate: int, periodic: Sequence[Periodic]) -> Iterator[Step]:
         """Recoveries happen here and nowhere else, so that all ranks go on from the same line of the script."""
-        guard = self._guard
+        guard, processor = self._guard, self._processor
         try:
             while True:
                 try:
+                    finished = guard.step
                     guard.advance()
+                    if guard.step > finished:
+                        processor.injector.reach("step-done", finished)
                 except Exception as error:
                     self._fail(error)
-                if guard.faulted or self._processor.stopped:
-                    self._processor.wait_for_verdict()
-                index = guard.step
+                if guard.faulted or processor.stopped:
+                    processor.wait_for_verdict()
+                index, self._activity.phase = guard.step, _BETWEEN
                 due = [function for interval, function in periodic if index and index % interval == 0]
+                last = self._handlers.at_end = index >= total
                 try:
-                    guard.begin(functions_due=bool(due) or index >= total)  # An export may change the weights too.
-                    for function in due:
-                        function()
+                    guard.begin(functions_due=bool(due), last=last)
+                    processor.between_steps()
+                    if last and not processor.complete():
+                        continue
                     if due:
-                        guard.after_functions()
-                    if index >= total:
+                        self._run_periodic(due)
+                    if last:
                         guard.finish()
                         return
                 except Exception as error:
                     self._fail(error)
                     continue
-                batches = Batches(self._feed.fetch, range(index * accumulate, (index + 1) * accumulate))
-                step = Step(index, batches, self._updates.enter_block, self._leave_block)
+                batches = Batches(self._fetch, range(index * accumulate, (index + 1) * accumulate))
+                step = Step(index, batches, self._enter_block, self._leave_block)
                 yield step
                 if not step._entered:
                     raise UsageError(f"step {index} was never entered. Put its work, or `pass`, under `with step:`.")
         finally:
+            self._activity.phase = _AFTERWARDS
             self._updates.close()
+            self._points.close()
             self._plane.interceptor = None
 
+    def _run_periodic(self, functions: Sequence[Callable[[], object]]) -> None:
+        self._activity.phase = _PERIODIC
+        with self._processor.preemption.interruptible():
+            for function in functions:
+                function()
+        self._activity.phase = _BETWEEN
+        self._guard.after_functions()
+
+    def _fetch(self, number: int) -> Any:
+        before, self._activity.phase = self._activity.phase, _FETCHING
+        batch = self._feed.fetch(number)
+        self._activity.phase = before
+        self._points.after_fetch()
+        return batch
+
+    def _enter_block(self) -> None:
+        self._activity.phase = _IN_STEP
+        self._updates.enter_block()
+        self._points.enter_block()
+
     def _leave_block(self, error: BaseException | None) -> bool:
+        self._activity.phase = _BETWEEN
+        self._points.leave_block()
         self._updates.leave_block(whole=error is None)
         if error is None:
             try:
@@ -65,7 +105,7 @@ class Loop:
                 return True
             except Exception as raised:
                 error = raised
-        if self._guard.stranded and self._updates.all_done and not isinstance(error, StateLost):
+        if self._guard.stranded and self._updates.all_done and not self._processor.classify(error).loses_state:
             self._updates.catch_up_schedulers()
             self._guard.commit_cut_short()
         elif isinstance(error, Exception):
@@ -78,7 +118,10 @@ class Loop:
             raise error
         if isinstance(error, UsageError):
             self._handlers.leaving = "cannot go on until the script is changed"
-        elif guard.place is Place.AFTER_GATE and not guard.faulted and not isinstance(error, _MAYBE_TRANSIENT):
+        elif guard.place is Place.AFTER_GATE and not guard.faulted and self._is_bug(error):
             # Taking a replica's state would skip the line that raised, and so hide the bug.
             self._handlers.leaving = "has a bug in the code after its update"
         guard.fail(error)
+
+    def _is_bug(self, error: Exception) -> bool:
+        return not isinstance(error, _MAYBE_TRANSIENT) and self._processor.classify(error) is FaultKind.OTHER

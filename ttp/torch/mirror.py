@@ -13,8 +13,9 @@ from ttp.torch.gloo import Communicator
 
 _HOLDERS = 3
 _TAG = 0x7470_0001
+_WHAT = "ttp's exchange before an update"
 _FIRST_CAPACITY = 256 << 10
-_HEADER = struct.Struct("<qqqq?")  # step, size, flags, digest, exact
+_HEADER = struct.Struct("<qqqqQ?")  # step, size, flags, digest, checksum, exact
 
 
 class Flag(enum.IntFlag):
@@ -26,6 +27,13 @@ class Flag(enum.IntFlag):
     TAIL_DRIFTS = 8  # private state has changed between a gate and the block's end
     GAP_DRIFTS = 16  # or between there and the next step
     GAP_WORKS = 32  # replicated state has changed between two steps
+    CHECKSUM_DUE = 64  # at the next gate
+    MISMATCH = 128  # the checksums differ
+    NOT_FINITE = 256  # some rank's gradients
+
+
+# These describe the script, and hold for the rest of the job.
+LASTING = Flag.NEEDS_COPY | Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS | Flag.GAP_WORKS
 
 
 @dataclass(frozen=True)
@@ -45,30 +53,32 @@ class Mirror:
         self._hears_everyone = len(offsets) == world_size - 1
         self._make_room(_FIRST_CAPACITY)
 
-    def exchange(self, world: Communicator, step: int, flags: Flag, digest: int) -> Flag:
+    def exchange(self, world: Communicator, step: int, flags: Flag, digest: int, checksum: int) -> Flag:
         """Sends this rank's note for `step`. Returns only if all ranks have come this far, yet may raise on some."""
         note = self.notes[self._rank, step]
         size = len(note.blob)
         fitting = note.blob if size <= self._capacity else b""
-        message = bytearray(_HEADER.pack(step, size, flags, digest, note.exact) + fitting)
+        message = bytearray(_HEADER.pack(step, size, flags, digest, checksum, note.exact) + fitting)
         outgoing = torch.frombuffer(message, dtype=torch.uint8)
         receives = [(tensor, owner) for (_, tensor), owner in zip(self._inboxes, self._owners, strict=True)]
-        world.exchange([(outgoing, holder) for holder in self._holders], receives, _TAG)
-        heard, largest = flags, size
+        world.exchange([(outgoing, holder) for holder in self._holders], receives, _TAG, _WHAT)
+        heard, largest = int(flags), size
         for (inbox, _), owner in zip(self._inboxes, self._owners, strict=True):
-            their_step, their_size, their_flags, their_digest, exact = _HEADER.unpack_from(inbox)
+            their_step, their_size, their_flags, their_digest, their_checksum, exact = _HEADER.unpack_from(inbox)
             if their_step != step:
                 raise TtpError(f"rank {owner} is at step {their_step}, and rank {self._rank} at step {step}")
-            heard |= their_flags | (Flag.DIVERGED if their_digest != digest else 0)
+            heard |= (
+                their_flags | Flag.DIVERGED * (their_digest != digest) | Flag.MISMATCH * (their_checksum != checksum)
+            )
             largest = max(largest, their_size)
             if their_size <= self._capacity:
                 self.notes[owner, step] = Note(bytes(inbox[_HEADER.size : _HEADER.size + their_size]), exact)
         if not self._hears_everyone:
-            heard, largest = _agree(world, heard, largest)
+            heard, largest = _agree(world, Flag(heard), largest)
         if largest > self._capacity:
             self._make_room(2 * largest)
-            return self.exchange(world, step, flags, digest)
-        return heard
+            return self.exchange(world, step, flags, digest, checksum)
+        return Flag(heard)
 
     def distrust(self, step: int) -> None:
         """This rank's private state moved on after its note for `step`, so the others' will have too."""
@@ -97,6 +107,6 @@ def _agree(world: Communicator, flags: Flag, size: int) -> tuple[Flag, int]:
     values = torch.tensor([size, *(flags & flag for flag in Flag)], dtype=torch.int64, device="cpu")
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    world.watch(world.issue("allreduce", [values], options).get_future()).result()
+    world.watch(world.issue("allreduce", [values], options).get_future(), world.waits.plain(_WHAT)).result()
     largest, *raised = values.tolist()
     return Flag(sum(raised)), largest

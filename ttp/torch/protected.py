@@ -114,6 +114,9 @@ class Protected:
             else:
                 parameter.grad.detach().copy_(gradient)
 
+    def restore_buffers(self, blob: bytes) -> None:
+        self._buffers.restore(loads(blob)["buffers"] | {"training": self._buffers.note()["training"]})
+
     def follow_data_position(self, peer_note: bytes) -> None:
         """For a rank whose own note is lost: it should at least not start its data again."""
         self.feed.seek(loads(peer_note)["data"])

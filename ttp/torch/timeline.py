@@ -1,5 +1,6 @@
 """The steps that this rank can go back to, and going back."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,12 @@ import torch
 from ttp.torch.buffers import versions
 from ttp.torch.packing import unpack
 from ttp.torch.protected import Protected, Snapshot
+
+
+@dataclass(frozen=True)
+class Copies:
+    limit: int  # bytes
+    always: bool  # at every step, whatever the size
 
 
 @dataclass
@@ -31,9 +38,9 @@ class Point:
 
 
 class Timeline:
-    def __init__(self, protected: Protected, copy_limit: int) -> None:
+    def __init__(self, protected: Protected, copies: Copies) -> None:
         self.points: dict[int, Point] = {}
-        self._protected, self._copy_limit = protected, copy_limit
+        self._protected, self._copy_limit = protected, math.inf if copies.always else copies.limit
 
     def take_point(self, inexact: str = "") -> Point:
         light = self._protected.light()
@@ -73,9 +80,14 @@ class Timeline:
             self._protected.load_light(point.light)
         self.mark(step, point.inexact)
 
+    def copied_states(self, step: int) -> dict[str, Any] | None:
+        """None if going back to the step would keep the live weights."""
+        point = self.points.get(step)
+        if point and point.bulk_changed and point.copy:
+            return {name: unpack(packed) for name, packed in point.copy.items()}
+        return None
+
     def states_at(self, step: int) -> dict[str, Any]:
         """Without going back, so that an object that cannot load its state does not cost the checkpoint."""
-        point, parts = self.points[step], self._protected.replicated
-        if point.bulk_changed and point.copy:
-            return {name: unpack(packed) for name, packed in point.copy.items()}
-        return {name: parts[name].state_with(unpack(packed)) for name, packed in point.light.items()}
+        light, parts = self.points[step].light, self._protected.replicated
+        return self.copied_states(step) or {name: parts[name].state_with(unpack(each)) for name, each in light.items()}

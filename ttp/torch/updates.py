@@ -1,19 +1,21 @@
 """Watches optimizers, so that the gate comes just before a step's first update."""
 
 from collections.abc import Callable
+from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ttp.errors import UsageError
 from ttp.torch import parts
+from ttp.torch.guard import Guard
 from ttp.torch.protected import Protected
 
 
 class Updates:
-    def __init__(self, protected: Protected, gate: Callable[[], None]) -> None:
-        self._gate = gate
+    def __init__(self, protected: Protected, guard: Guard, reach: Callable[[str], None]) -> None:
+        self._guard, self._reach = guard, reach
         self._protected = {id(part.target) for part in protected.optimizers}
         self._weights = set(map(id, protected.parameters))
         # Such an object may hold an optimizer, as wrappers like Lookahead do.
@@ -63,18 +65,40 @@ class Updates:
             return True
         return any(id(parameter) in self._weights for group in optimizer.param_groups for parameter in group["params"])
 
-    def _before(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._concerns(optimizer):
-            return
+            return None
         name = type(optimizer).__name__
         if not self._in_block:
             raise UsageError(f"{name}.step() was called outside `with step:`. Move it inside the block.")
         if id(optimizer) not in self._protected and not self._running and not self._may_be_wrapped:
             raise UsageError(f"{name} updates protected weights, but is not protected itself. Pass it to job.protect.")
-        self._gate()
+        closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
+        # A GradScaler lets a fused optimizer see an overflow, and skip by itself. LBFGS searches past such points.
+        checked = (
+            not self._running and getattr(optimizer, "found_inf", None) is None and not isinstance(optimizer, LBFGS)
+        )
+        if not self._running and not self._done:
+            self._reach("gradients")
+        self._guard.gate(optimizer, has_gradients=checked and closure is None)
         self._running += 1
+        if closure is None or not checked:
+            return None
+
+        def checked_closure() -> Any:
+            loss = closure()
+            self._guard.check_late_gradients(optimizer)
+            return loss
+
+        return (
+            (args, kwargs | {"closure": checked_closure})
+            if "closure" in kwargs
+            else ((args[0], checked_closure, *args[2:]), kwargs)
+        )
 
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._in_block and self._concerns(optimizer):
+            if not self._done:
+                self._reach("update")
             self._running -= 1
             self._done.append(id(optimizer))

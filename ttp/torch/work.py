@@ -22,6 +22,12 @@ class Call:
     def outputs(self) -> list[torch.Tensor]:
         return [] if self.operation in ("barrier", "send") else list(_tensors(self.args[:1]))
 
+    def signature(self) -> str:
+        """What all ranks of the group must have alike."""
+        if self.operation in ("allreduce", "broadcast", "reduce") and (tensors := self.outputs()):
+            return f"{self.operation} of {tensors[0].numel()} {str(tensors[0].dtype).removeprefix('torch.')}"
+        return self.operation
+
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
@@ -41,13 +47,17 @@ class StableWork(dist.Work):
 
     @classmethod
     def of(cls, communicator: Communicator, call: Call, inner: Any) -> "StableWork":
-        if call.operation not in _POINT_TO_POINT:
+        if call.operation in _POINT_TO_POINT:
+            peer = call.args[1] if call.operation != "recv_anysource" else None
+            label = communicator.waits.pairwise(call.operation, peer)
+        else:
+            label = communicator.waits.collective(call.signature())
             try:
-                pending = communicator.watch(inner.get_future())
+                pending = communicator.watch(inner.get_future(), label)
                 return cls(call, lambda: pending, inner)
             except RuntimeError:  # Some of gloo's composite operations have no future either.
                 pass
-        return cls(call, lambda: communicator.run(lambda: inner.wait() and call.outputs()), inner)
+        return cls(call, lambda: communicator.run(lambda: inner.wait() and call.outputs(), label), inner)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import grpc
 
+from ttp.core.messages import PING_S
 from ttp.errors import ControllerLost, UsageError
 
 SERVICE = "ttp.v1.Control"
@@ -14,11 +15,13 @@ LAUNCHER_METHOD = f"/{SERVICE}/Launcher"
 CONTROLLER_NAME = "ttp-controller"
 MAX_MESSAGE_BYTES = 32 << 20
 CONNECT_TIMEOUT_S = 30
+_WEEKS_MS = 2_000_000_000
 
 SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server could share a taken port
     ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.max_ping_strikes", 0),
 )
 CLIENT_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -27,7 +30,12 @@ CLIENT_OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.client_idle_timeout_ms", 2**31 - 1),  # a spare may wait for weeks
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),  # for ever, as a spare may wait
+    # These pings need no GIL, so they tell a busy rank from a frozen one. The controller alone judges silence.
+    ("grpc.keepalive_time_ms", int(PING_S * 1000)),
+    ("grpc.keepalive_timeout_ms", _WEEKS_MS),
+    ("grpc.http2.ping_timeout_ms", _WEEKS_MS),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "replace", "notice", "outcome")
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Envelope(_message.Message):
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -26,9 +27,11 @@ class Envelope(_message.Message):
     LAUNCHER_HELLO_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     STOP_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    TRACED_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    EVICT_FIELD_NUMBER: _ClassVar[int]
     term: int
     generation: int
     incarnation: int
@@ -41,6 +44,7 @@ class Envelope(_message.Message):
     goodbye: Goodbye
     entry: Entry
     lookup: Lookup
+    done: Done
     welcome: Welcome
     refusal: Refusal
     order: Order
@@ -48,10 +52,12 @@ class Envelope(_message.Message):
     launcher_hello: LauncherHello
     lost: Lost
     stop_request: StopRequest
+    traced: Traced
     replace: Replace
     notice: Notice
     outcome: Outcome
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    evict: Evict
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
 
 class ReplicaGroup(_message.Message):
     __slots__ = ("ranks", "count", "shift")
@@ -73,8 +79,34 @@ class PrivateCopy(_message.Message):
     exact: bool
     def __init__(self, owner: _Optional[int] = ..., step: _Optional[int] = ..., exact: bool = ...) -> None: ...
 
+class Checksums(_message.Message):
+    __slots__ = ("step", "values")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    values: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., values: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Wait(_message.Message):
+    __slots__ = ("call", "group", "number", "serial", "seconds", "limit_s", "peers")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_S_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    call: str
+    group: str
+    number: int
+    serial: int
+    seconds: float
+    limit_s: float
+    peers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, call: _Optional[str] = ..., group: _Optional[str] = ..., number: _Optional[int] = ..., serial: _Optional[int] = ..., seconds: _Optional[float] = ..., limit_s: _Optional[float] = ..., peers: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Holdings(_message.Message):
-    __slots__ = ("steps", "after_gate", "salvage", "reached", "private", "inexact", "leaving")
+    __slots__ = ("steps", "after_gate", "salvage", "reached", "private", "inexact", "leaving", "replaceable", "corrupted", "checksums", "verified", "stuck_in")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     AFTER_GATE_FIELD_NUMBER: _ClassVar[int]
     SALVAGE_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +114,11 @@ class Holdings(_message.Message):
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
     INEXACT_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    REPLACEABLE_FIELD_NUMBER: _ClassVar[int]
+    CORRUPTED_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    VERIFIED_FIELD_NUMBER: _ClassVar[int]
+    STUCK_IN_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedScalarFieldContainer[int]
     after_gate: int
     salvage: int
@@ -89,7 +126,12 @@ class Holdings(_message.Message):
     private: _containers.RepeatedCompositeFieldContainer[PrivateCopy]
     inexact: str
     leaving: str
-    def __init__(self, steps: _Optional[_Iterable[int]] = ..., after_gate: _Optional[int] = ..., salvage: _Optional[int] = ..., reached: _Optional[int] = ..., private: _Optional[_Iterable[_Union[PrivateCopy, _Mapping]]] = ..., inexact: _Optional[str] = ..., leaving: _Optional[str] = ...) -> None: ...
+    replaceable: bool
+    corrupted: bool
+    checksums: _containers.RepeatedCompositeFieldContainer[Checksums]
+    verified: int
+    stuck_in: Wait
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., after_gate: _Optional[int] = ..., salvage: _Optional[int] = ..., reached: _Optional[int] = ..., private: _Optional[_Iterable[_Union[PrivateCopy, _Mapping]]] = ..., inexact: _Optional[str] = ..., leaving: _Optional[str] = ..., replaceable: bool = ..., corrupted: bool = ..., checksums: _Optional[_Iterable[_Union[Checksums, _Mapping]]] = ..., verified: _Optional[int] = ..., stuck_in: _Optional[_Union[Wait, _Mapping]] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("kind", "source", "destination")
@@ -134,46 +176,76 @@ class Hello(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("groups", "has_private_state", "setup_record")
+    __slots__ = ("groups", "has_private_state", "setup_record", "can_reload")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     HAS_PRIVATE_STATE_FIELD_NUMBER: _ClassVar[int]
     SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
+    CAN_RELOAD_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[ReplicaGroup]
     has_private_state: bool
     setup_record: bytes
-    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ...) -> None: ...
+    can_reload: bool
+    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ..., can_reload: bool = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("step", "summary", "traceback", "location")
+    __slots__ = ("step", "summary", "traceback", "location", "kind")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     step: int
     summary: str
     traceback: str
     location: str
-    def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ...) -> None: ...
+    kind: str
+    def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("order", "error", "holdings", "inexact")
+    __slots__ = ("order", "error", "holdings", "inexact", "checksums", "missed_at")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     INEXACT_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_AT_FIELD_NUMBER: _ClassVar[int]
     order: int
     error: Fault
     holdings: Holdings
     inexact: str
-    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ...) -> None: ...
+    checksums: Checksums
+    missed_at: int
+    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., missed_at: _Optional[int] = ...) -> None: ...
 
 class Committed(_message.Message):
-    __slots__ = ("step",)
+    __slots__ = ("step", "skipped")
     STEP_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     step: int
-    def __init__(self, step: _Optional[int] = ...) -> None: ...
+    skipped: bool
+    def __init__(self, step: _Optional[int] = ..., skipped: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
+    __slots__ = ("step", "wait", "excused_s", "work_s", "work_steps", "probe", "phase", "stack")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    EXCUSED_S_FIELD_NUMBER: _ClassVar[int]
+    WORK_S_FIELD_NUMBER: _ClassVar[int]
+    WORK_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    wait: Wait
+    excused_s: float
+    work_s: float
+    work_steps: int
+    probe: int
+    phase: str
+    stack: str
+    def __init__(self, step: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., excused_s: _Optional[float] = ..., work_s: _Optional[float] = ..., work_steps: _Optional[int] = ..., probe: _Optional[int] = ..., phase: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
+
+class Done(_message.Message):
     __slots__ = ("step",)
     STEP_FIELD_NUMBER: _ClassVar[int]
     step: int
@@ -208,7 +280,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure")
+    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +291,11 @@ class Order(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     INEXACT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_EVERY_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
     number: int
     actions: _containers.RepeatedScalarFieldContainer[str]
     timeout_s: float
@@ -229,7 +306,12 @@ class Order(_message.Message):
     checkpoints: str
     inexact: str
     failure: str
-    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+    signal: int
+    keep: int
+    checksum_every: int
+    checksum_until: int
+    skip: bool
+    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("key", "value")
@@ -260,22 +342,34 @@ class LauncherHello(_message.Message):
     def __init__(self, world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lost(_message.Message):
-    __slots__ = ("rank", "incarnation", "cause", "clean")
+    __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
-    CLEAN_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
     rank: int
     incarnation: int
     cause: str
-    clean: bool
-    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., clean: bool = ...) -> None: ...
+    exit_code: int
+    stack: str
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., exit_code: _Optional[int] = ..., stack: _Optional[str] = ...) -> None: ...
+
+class Traced(_message.Message):
+    __slots__ = ("ranks", "traced")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    TRACED_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    traced: bool
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., traced: bool = ...) -> None: ...
 
 class StopRequest(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "signal")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    signal: int
+    def __init__(self, reason: _Optional[str] = ..., signal: _Optional[int] = ...) -> None: ...
 
 class Replace(_message.Message):
     __slots__ = ("rank", "incarnation")
@@ -285,18 +379,30 @@ class Replace(_message.Message):
     incarnation: int
     def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
 
+class Evict(_message.Message):
+    __slots__ = ("rank", "incarnation")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    incarnation: int
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
+
 class Notice(_message.Message):
-    __slots__ = ("text",)
+    __slots__ = ("text", "details")
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     text: str
-    def __init__(self, text: _Optional[str] = ...) -> None: ...
+    details: str
+    def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("failure", "traceback", "saved_step")
+    __slots__ = ("failure", "traceback", "saved_step", "requeue")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
+    REQUEUE_FIELD_NUMBER: _ClassVar[int]
     failure: str
     traceback: str
     saved_step: int
-    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ...) -> None: ...
+    requeue: bool
+    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ...) -> None: ...

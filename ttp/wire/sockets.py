@@ -4,8 +4,11 @@ import contextlib
 import os
 import socket
 import stat
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv in linux/tcp.h
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,11 @@ class Connection:
     socket: socket.socket  # a duplicate, so it stays the same connection even if the owner closes the descriptor
     local: tuple[str, int]
     peer: tuple[str, int]
+
+    def quiet_s(self) -> float:
+        """Since the kernel last received data on it."""
+        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+        return float(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
 
 
 def connections() -> Iterator[Connection]:

@@ -1,0 +1,51 @@
+"""`make simulation` runs 100,000 schedules, and `make simulation ARGS="--replay SEED"` prints one."""
+
+from collections import Counter
+
+import pytest
+from simulation.world import World
+
+from ttp.core import planner
+from ttp.core.findings import note_holdings
+
+
+def test_the_promises_hold_in_random_schedules():
+    endings, strategies = Counter(), Counter()
+    for seed in range(2000):
+        world = World(seed)
+        try:
+            endings[world.run()] += 1
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        strategies.update(report.strategy for report in world.reports)
+    assert min(endings["finished"], endings["stopped"]) > 200
+    assert min(strategies[name] for name in ("retry", "replace", "reload", "save")) > 50
+
+
+def test_a_seed_replays_the_same_events():
+    traces = [], []
+    for trace in traces:
+        World(7, trace=lambda *things, trace=trace: trace.append(repr(things))).run()
+    assert traces[0] == traces[1] != []
+
+
+def overlook_corruption(state, incident, rank, held):
+    note_holdings(state, incident, rank, held)
+    incident.distrust = ""
+
+
+@pytest.mark.parametrize(
+    ("target", "mistake"),
+    [
+        ("ttp.core.planner.vote", lambda layout, checksums: set()),
+        ("ttp.core.findings.note_holdings", overlook_corruption),
+        ("ttp.core.ladder.plan_save", lambda survey: planner.NoPlan("")),
+        ("ttp.core.silence.Silence.set_clock", lambda self, now: setattr(self._state, "now_s", now)),
+    ],
+)
+def test_it_catches_a_core_that_breaks_a_promise(monkeypatch, target, mistake):
+    monkeypatch.setattr(target, mistake)
+    with pytest.raises(AssertionError):
+        for seed in range(2000):
+            World(seed).run()

@@ -1,0 +1,393 @@
+"""Drives the real core through one seeded schedule of faults, and checks the promises after every event.
+
+Messages are delayed, and repeated out of order. A lost one is followed, up to a minute later, by the loss of its
+connection: that is how a gRPC stream loses data, and the core's timeouts have to cope in between.
+"""
+
+import heapq
+import itertools
+import random
+
+from simulation.ranks import GOOD, TORN, Process
+from ttp.core.events import Answer, FromRank, Pulse, Send, Tick
+from ttp.core.incident import IncidentReport
+from ttp.core.machine import Job
+from ttp.core.messages import (
+    DISCONNECTED,
+    Action,
+    Evict,
+    Fault,
+    Heartbeat,
+    Hello,
+    Lost,
+    Outcome,
+    Replace,
+    ReplicaGroup,
+    Reply,
+    StopRequest,
+    Welcome,
+)
+from ttp.core.policy import Budget, Policy
+from ttp.errors import FaultKind
+
+TIME_LIMIT_S = 3000
+HARMLESS = {"suspend": 1, "hold_gil": 1, "debug": 1}
+HARMFUL = {"kill": 8, "raise": 10, "freeze": 2, "hang": 2, "flip": 3, "damage": 1, "fill_disk": 1, "preempt": 1}
+ERRORS = [
+    kind for kind in FaultKind if kind not in (FaultKind.NON_FINITE, FaultKind.MISMATCH, FaultKind.BAD_CHECKPOINT)
+]
+
+
+class Undetectable(Exception):
+    """The only holder left was one with a flipped bit, which nothing could have told."""
+
+
+class World:
+    def __init__(self, seed, trace=None):
+        self.rng = rng = random.Random(seed)
+        self.trace = trace
+        self.size, count = rng.choice([(1, 1), (2, 2), (3, 3), (4, 4), (4, 4), (4, 4), (4, 2), (2, 1)])
+        self.group = ReplicaGroup(tuple(range(self.size)), count)
+        ranks = range(self.size)
+        self.replica_pairs = [(a, b) for a, b in itertools.combinations(ranks, 2) if self.shard(a) == self.shard(b)]
+        self.steps = rng.randint(3, 20)
+        self.harmless = rng.random() < 0.1
+        self.loss, self.repeats = (0 if self.harmless else rng.choice([0, 0, 0.01])), rng.choice([0, 0.05])
+        self.bad_batch = rng.randrange(self.steps) if not self.harmless and rng.random() < 0.05 else None
+        strategies = rng.choice([Policy.strategies] * 6 + [("save",), ("retry",), ("replace",), ("reload",)])
+        self.policy = Policy(
+            strategies,
+            phase_timeout_s=8,
+            replacement_timeout_s=12,
+            silence_timeout_s=4,
+            hang_timeout_s=7,
+            budget=rng.choice([None] * 9 + [Budget(2, 5)]),
+            skip_non_finite=rng.random() < 0.5,
+            checkpoint_steps=(every := rng.choice([0, 1, 2, 3])),
+            checkpoint_s=0 if every else rng.choice([0, 0.5, 600]),
+            keep_checkpoints=rng.choice([1, 2]),
+        )
+        self.job = Job(self.size, self.policy, "checkpoints")
+        self.now, self._queue, self._numbers = 0.0, [], itertools.count()
+        self.processes, self.current, self._channels = [], {}, {}
+        self.arrived, self.broken = {}, set()  # collectives by generation; generations that have lost a connection
+        self.disk, self.staged, self.disk_full = {}, {}, False
+        self.floor, self._commits = 0, {}  # the step that all ranks have reached
+        self.exported, self.reports, self.outcome = set(), [], None
+        self.excuse = ""  # why live state may be given up
+        self.poisoned = False  # the controller has been told that every replica may be corrupt
+        self.suspended_until, self._tick_s, self.events = 0.0, None, 0
+
+    def run(self):
+        for rank in range(self.size):
+            self.start(rank, 0)
+        kinds = HARMLESS if self.harmless else HARMLESS | HARMFUL
+        time_s = self.rng.choice([0, 0.3, 0.6])
+        for _ in range(self.rng.randint(1, 10)):
+            time_s += self.rng.expovariate(self.rng.choice([0.5, 2, 20]))
+            self.later(time_s, self.strike, self.rng.choices(list(kinds), list(kinds.values()))[0])
+        try:
+            while not self.outcome:
+                assert self._queue, "nothing more can happen"
+                due_s, _, function, arguments = heapq.heappop(self._queue)
+                self.now = max(self.now, due_s, self.suspended_until)
+                assert self.now < TIME_LIMIT_S, "the job neither finished nor stopped"
+                function(*arguments)
+                for process in self.processes:
+                    if process.blocked_on and process.blocked_on():
+                        process.blocked_on = None
+                        self.later(self.rng.random() * 0.004, self.proceed, process)
+        except Undetectable:
+            return "undetectable"
+        return self.check_outcome()
+
+    def later(self, delay_s, function, *arguments):
+        heapq.heappush(self._queue, (self.now + delay_s, next(self._numbers), function, arguments))
+
+    def moment(self):
+        return self.rng.random() * 0.3
+
+    def shard(self, rank):
+        return rank % (self.size // self.group.count)
+
+    def log(self, *things):
+        if self.trace:
+            self.trace(f"{self.now:9.3f}", *things)
+
+    # Processes.
+
+    def start(self, rank, incarnation):
+        process = self.current[rank] = Process(self, rank, incarnation)
+        self.processes.append(process)
+        self.later(0, self.proceed, process)
+
+    def proceed(self, process):
+        if not process.alive or process.hung:
+            return
+        if process.frozen or process.mute or process.debugged:
+            self.later(0.5, self.proceed, process)
+        elif callable(wanted := next(process.thread, lambda: False)):
+            process.blocked_on = wanted
+        else:
+            self.later(wanted, self.proceed, process)
+
+    def hello(self, process):
+        for command in self.handle(Hello(process.rank, self.size, incarnation=process.incarnation)):
+            if isinstance(command, Answer) and isinstance(command.message, Welcome):
+                process.welcome, process.connected = command.message, True
+                process.generation = process.running_in = self.job.state.generation
+                self.later(self.rng.random(), self.pulse, process)
+
+    def pulse(self, process):
+        if process.alive and process.connected:
+            if process.mute and not process.frozen:
+                self.handle(Pulse(process.rank, process.incarnation))
+            elif not process.frozen:
+                process.beat()
+            self.later(1, self.pulse, process)
+
+    def exit(self, process, code):
+        if not process.alive:
+            return
+        self.log(process, "exits with", code)
+        process.alive, process.blocked_on = False, None
+        self.processes.remove(process)
+        self.broken.add(process.running_in)
+        self.disconnect(process)
+        self.later(self.rng.random() * 0.02, self.handle, Lost(process.rank, process.incarnation, "ended", code))
+
+    def disconnect(self, process):
+        if process.connected:
+            process.connected = False
+            self.carry(("up", process), self.handle, Lost(process.rank, process.incarnation, DISCONNECTED))
+
+    def fence(self, process):
+        """One on a host that is cut off outlives its launcher's signal, and wakes later."""
+        if process.frozen and self.rng.random() < 0.5:
+            self.later(self.rng.random() * 3, self.wake_zombie, process)
+        self.exit(process, -9)
+
+    def wake_zombie(self, process):
+        for message in (
+            Fault(0, "old", kind=FaultKind.STATE_CORRUPTED),
+            Heartbeat(10**6),
+            process.last_reply or Reply(0),
+        ):
+            event = FromRank(process.rank, process.incarnation, self.job.state.generation, message)
+            self.handle(event, stale=True)
+            assert self.job.state.step < 10**6
+
+    # The network.
+
+    def carry(self, channel, function, *arguments):
+        delay_s = self.rng.random() * (0.4 if self.rng.random() < 0.03 else 0.005)
+        self._channels[channel] = due_s = max(self._channels.get(channel, 0), self.now + delay_s)
+        heapq.heappush(self._queue, (due_s, next(self._numbers), function, arguments))
+
+    def transmit(self, process, direction, function, *arguments):
+        if not process.connected:
+            return
+        if self.loss and self.rng.random() < self.loss and self.now < 100:
+            self.log("lost:", arguments)
+            self.later(self.rng.random() * 60, self.exit, process, 1)
+            return
+        self.carry((direction, process), function, *arguments)
+        if self.repeats and self.rng.random() < self.repeats:
+            self.later(0.4 + self.rng.random(), self.carry, (direction, process), function, *arguments)
+
+    def to_controller(self, process, message, generation):
+        self.transmit(process, "up", self.handle, FromRank(process.rank, process.incarnation, generation, message))
+
+    def deliver(self, process, order, generation):
+        if process.alive and (process.frozen or process.mute):
+            self._channels["down", process] = self.now + 0.5
+            self.later(0.5, self.deliver, process, order, generation)
+        elif process.alive:
+            process.receive(order, generation)
+
+    # The controller.
+
+    def handle(self, event, stale=False):
+        self.events += 1
+        if not isinstance(event, Tick) and not isinstance(getattr(event, "message", None), Heartbeat):
+            self.log(event)
+        if isinstance(event, FromRank) and isinstance(event.message, Reply) and not stale:
+            self.note_poison(event)
+        self.note_holders()
+        commands = self.job.handle(event, self.now)
+        for command in commands:
+            self.log("   ->", command)
+            self.obey(command)
+        deadline_s = self.job.deadline_s
+        if deadline_s is not None and (self._tick_s is None or deadline_s < self._tick_s):
+            self._tick_s = max(deadline_s, self.now + 1e-4)
+            self.later(self._tick_s - self.now, self.tick, self._tick_s)
+        self.note_holders()
+        return commands
+
+    def tick(self, due_s):
+        if due_s == self._tick_s:
+            self._tick_s = None
+            self.handle(Tick())
+
+    def obey(self, command):
+        match command:
+            case Send(ranks, generation, order):
+                self.check_order(order)
+                for rank in ranks:
+                    self.transmit(self.current[rank], "down", self.deliver, self.current[rank], order, generation)
+            case Replace(rank, incarnation):
+                assert incarnation > self.current[rank].incarnation
+                self.note_holders()
+                self.fence(self.current[rank])
+                self.exported.discard(rank)
+                self.start(rank, incarnation)
+            case Evict(rank):
+                self.fence(self.current[rank])
+            case IncidentReport():
+                self.reports.append(command)
+                self.excuse = self.excuse if not command.recovered or self.disk_full else ""
+            case Outcome():
+                assert self.outcome is None
+                self.outcome = command
+                self.note_holders()
+
+    # Faults.
+
+    def strike(self, kind):
+        process = self.rng.choice(list(self.current.values()))
+        self.log("FAULT", kind, process)
+        # With every rank frozen or hung, nobody waits for anybody, and the job is only paused.
+        others = [p for p in self.current.values() if p is not process and p.connected and not (p.frozen or p.hung)]
+        match kind:
+            case "kill":
+                self.exit(process, -9)
+            case "raise":
+                process.error = self.rng.choice(ERRORS)
+            case "freeze" if process.connected:
+                process.frozen = True
+                self.later(self.rng.choice([1, 200]), setattr, process, "frozen", False)
+            case "hang" if others and process.in_loop:
+                process.hung = True
+                self.later(300, self.exit, process, -9)
+            case "flip" if process.label == GOOD and not process.stopped and self.job.state.verified is not None:
+                process.label = f"flipped {self.now}" if self.group.count > 1 else GOOD
+            case "damage" if self.disk:
+                self.disk[self.rng.choice(list(self.disk))] = "damaged"
+                self.disk_full = self.disk_full or None  # not full, but no longer to be counted on
+            case "fill_disk":
+                self.disk_full = True
+            case "preempt":
+                self.handle(StopRequest("preempted", 15))
+            case "suspend":
+                self.suspended_until = self.now + self.rng.choice([3, 100])
+            case "hold_gil" | "debug":
+                flag, seconds = ("mute", 5) if kind == "hold_gil" else ("debugged", 30)
+                if process.in_loop and not any(p.mute or p.debugged for p in self.processes) and not process.stopped:
+                    setattr(process, flag, True)
+                    self.later(seconds, setattr, process, flag, False)
+
+    # The disk.
+
+    def write(self, process, order, generation, label, step=None):
+        if self.disk_full:
+            return Fault(0, "OSError: no space left")
+        if any(process.rank in savers.ranks for savers in order.savers):
+            whole = step in (None, order.step)
+            self.staged.setdefault((generation, order.step), {})[self.shard(process.rank)] = label if whole else "stale"
+        return None
+
+    def publish(self, order, generation):
+        if self.disk_full:
+            return Fault(0, "OSError: no space left")
+        shards = self.staged[generation, order.step]
+        assert len(shards) == self.size // self.group.count, "a checkpoint lacks a shard"
+        for shard, label in shards.items():
+            self.check_label(label, shard, order.step, "saved", generation)
+        self.disk[order.step] = GOOD
+        older = sorted(step for step in self.disk if step <= order.step)
+        for step in older[: -order.keep]:
+            del self.disk[step]
+        return None
+
+    # The promises.
+
+    def note_poison(self, event):
+        held = event.message.holdings
+        current = self.current[event.rank]
+        if held and held.corrupted and current.incarnation == event.incarnation and current.corrupted and current.alive:
+            self.poisoned = True
+        if held:
+            self.arrived.setdefault((self.job.state.generation, "offers"), {})[event.rank] = (
+                current.step,
+                current.label,
+            )
+
+    def note_holders(self):
+        if self.excuse:
+            return
+        live = [
+            p for p in self.current.values() if p.alive and p.label == GOOD and p.step >= self.floor and p.connected
+        ]
+        shards = self.size // self.group.count
+        if any(p.corrupted for p in self.current.values()):
+            self.excuse = "corruption"
+        elif any(p.label not in (GOOD, TORN) for p in self.current.values()):
+            self.excuse = "a flipped bit"
+        elif self.disk_full is not False:
+            self.excuse = "the disk"
+        elif self.job.stage != "training" and not any(
+            len({self.shard(p.rank) for p in live if p.step == step}) == shards for step in {p.step for p in live}
+        ):
+            self.excuse = "no holder"
+
+    def check_label(self, label, shard, step, use, generation):
+        if label.startswith("flipped"):
+            offers = self.arrived.get((generation, "offers"), {})
+            if not any(self.shard(rank) == shard and offer == (step, GOOD) for rank, offer in offers.items()):
+                raise Undetectable
+        assert label == GOOD, f"{label} state was {use}"
+
+    def check_donor(self, source, step, label, order):
+        assert step == order.step, "a stale donor"
+        self.check_label(label, self.shard(source), step, "sent", self.job.state.generation)
+
+    def check_order(self, order):
+        if Action.RELOAD in order.actions:
+            assert order.step >= self.floor or self.excuse, "good state was thrown away"
+            self.floor, self.poisoned = order.step, False
+        elif Action.RESUME in order.actions:
+            restarted = all(not p.in_loop and not p.welcome.replacement for p in self.current.values() if p.welcome)
+            assert order.step >= self.floor or self.excuse, "more than the step in flight is redone"
+            assert restarted or not self.poisoned, "training went on after corruption"
+            self.floor, self.poisoned = order.step, False
+        elif Action.REPAIR in order.actions or Action.SAVE in order.actions:
+            assert not self.poisoned, "state that may be corrupt was used"
+            assert order.step >= self.floor, "more than the step in flight is redone"
+
+    def resume(self, process, order):
+        assert process.step == order.step and process.label != TORN, f"{process} resumed with {process.label} state"
+
+    def commit(self, process, key):
+        labels = self.arrived[key]
+        assert len(labels) == self.size, "a step was applied without all gradients"
+        if any(label != GOOD for label in labels.values()):
+            for rank, label in labels.items():
+                self.check_label(label, self.shard(rank), key[1], "trained on", key[0])
+        self._commits[key] = self._commits.get(key, 0) + 1
+        if self._commits[key] == self.size:
+            self.floor = process.step
+
+    def check_outcome(self):
+        outcome, best = self.outcome, max((step for step, label in self.disk.items() if label == GOOD), default=None)
+        if self.harmless:
+            assert not outcome.failure and not self.reports, "a healthy job was disturbed"
+        if not outcome.failure:
+            assert self.floor == self.steps and len(self.exported) == self.size, "success was claimed too early"
+            if self.policy.checkpointing and self.disk_full is False and not self.loss:
+                assert best == self.steps, "there is no final checkpoint"
+            return "finished"
+        saving_failed = "saving raised" in outcome.failure or "took over" in outcome.failure
+        if self.floor and not self.excuse and not saving_failed:
+            assert best is not None and best >= self.floor, "good state was not saved"
+        return "stopped"

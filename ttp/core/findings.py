@@ -1,0 +1,147 @@
+"""What the stopped ranks' answers say about an incident: whose fault it was, and whether going on makes sense."""
+
+from collections.abc import Mapping
+
+from ttp.core.calls import mismatch, name_calls
+from ttp.core.incident import Error, Incident
+from ttp.core.ladder import Choice, Ladder
+from ttp.core.messages import Holdings
+from ttp.core.planner import NoPlan
+from ttp.core.state import JobState
+from ttp.core.strategies import RELOAD, REPLACE, SAVE
+from ttp.core.words import name_ranks
+from ttp.errors import FaultKind
+
+
+def distrust(incident: Incident, error: Error) -> None:
+    incident.distrust, incident.written = f"rank {error.rank}'s error may have corrupted every replica", None
+    incident.error = incident.error or error
+
+
+def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings) -> None:
+    incident.reached = max(incident.reached, held.reached)
+    incident.ballots[rank] = held.checksums
+    if held.verified is not None:
+        state.note_verified(held.verified)
+    if held.corrupted and not incident.distrust:
+        incident.distrust, incident.written = f"rank {rank}'s error may have corrupted every replica", None
+
+
+def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
+    """Once everybody has stopped."""
+    _confirm_suspect(state, incident, holdings)
+    newest = max((step for held in holdings.values() for step in held.steps), default=0)
+    if (
+        incident.step is not None
+        and newest > incident.step
+        and not incident.reloaded
+        and incident.strategy != SAVE.name
+    ):
+        incident.failures.clear()  # The last attempt worked, and this fault followed on its heels.
+        incident.deaths.clear()
+    for rank, member in enumerate(state.members):
+        held = holdings.get(rank, Holdings())
+        if member.finished and not (member.done and member.launched):
+            incident.give_up(f"rank {rank} had reached the end of its script")
+        elif held.leaving and not member.finished and not (held.replaceable and (member.launched or not member.done)):
+            incident.give_up(f"rank {rank} {held.leaving}")
+    waits = {rank: held.stuck_in for rank, held in holdings.items() if held.stuck_in}
+    found, incident.cut_calls = mismatch(waits), incident.cut_calls or name_calls(waits)
+    error = incident.error
+    if found and not incident.findings and (not error or error.may_be_echo):
+        incident.findings.append(found[1])
+    if len({each for ballot in incident.ballots.values() for each in ballot}) > 1:
+        _judge_dispute(state, incident, holdings)
+
+
+def going_in_circles(state: JobState, incident: Incident) -> bool:
+    """Counts a reload. A fault that recurs some steps after the checkpoint would otherwise do so for ever."""
+    if not incident.reloaded:
+        setbacks, reached = state.setbacks, max(incident.reached, state.step)
+        setbacks.count = 1 if reached > setbacks.furthest else setbacks.count + 1
+        setbacks.furthest = max(reached, setbacks.furthest)
+        if setbacks.count > state.policy.max_repeats:
+            incident.give_up(f"{state.policy.max_repeats} reloads have not got the job past step {setbacks.furthest}")
+            if state.dispute:
+                incident.hopeless += ". If the ranks' weights differ on purpose, use --checksum-every=0"
+    return bool(incident.hopeless)
+
+
+def note_choice(state: JobState, incident: Incident, choice: Choice, holdings: Mapping[int, Holdings]) -> None:
+    name, plan = choice.strategy.name, choice.plan
+    incident.strategy, incident.step = name, plan.step
+    incident.replaced |= name == REPLACE.name
+    incident.evicted |= any(rank in holdings and not holdings[rank].leaving for rank in choice.renew)
+    incident.outvoted.update(plan.outvoted)
+    if name == RELOAD.name:
+        incident.reloaded, incident.reached = True, max(incident.reached, state.step)
+        if plan.step != incident.written:
+            incident.inexact = ""
+        for member in state.members:
+            member.done = False
+        if state.verified is not None:
+            state.verified = plan.step - 1
+        return
+    incident.inexact = plan.inexact or incident.inexact
+    clean_until = -1 if state.verified is None else state.verified
+    if plan.outvoted and clean_until < plan.step - 1:
+        incident.inexact = f"{name_ranks(plan.outvoted)} may have given wrong gradients since step {clean_until + 1}"
+    if state.verified is not None and name != SAVE.name:
+        state.note_verified(plan.step - 1)
+
+
+def note_success(state: JobState, incident: Incident, step: int) -> None:
+    """Counts errors whose code was not run again, since going on may be hiding a bug."""
+    fault = incident.error.fault if incident.error else None
+    if fault and fault.location and (incident.code_skipped or (fault.kind is FaultKind.OTHER and fault.step < step)):
+        state.unproven_errors[fault.location] += 1
+
+
+def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
+    """Nobody was lost meanwhile, so the error was a real one."""
+    error, incident.suspect = incident.suspect, None
+    if error is None:
+        return
+    held = holdings.get(-1 if error.rank is None else error.rank)
+    left = [rank for rank, member in enumerate(state.members) if member.finished and not member.done]
+    if left and held and not held.leaving and not incident.strategy:  # It only found them gone.
+        incident.request = f"rank {left[0]} left its script in the middle of training"
+        incident.give_up(incident.request)
+        return
+    fault = error.fault
+    if fault.kind is FaultKind.NON_FINITE:  # By now every rank has them, whichever made them.
+        error = Error(None, fault)
+        incident.non_finite[fault.step] += 1
+        if incident.non_finite[fault.step] > 1 and not state.policy.skip_non_finite:
+            incident.give_up("the retry gave the same. Check the data and the learning rate, or use --non-finite=skip")
+    elif fault.kind is FaultKind.MISMATCH and error.raised:
+        error = Error(None, fault)
+    if incident.strategy == SAVE.name:
+        incident.save_error = f"saving raised {fault.summary}" if error.raised else fault.summary
+        incident.error = incident.error or error
+    else:
+        incident.error, incident.code_skipped = error, bool(held and held.leaving and not fault.kind.loses_state)
+        incident.give_up(state.spend_budget())
+    if incident.strategy:
+        incident.failures[incident.strategy] += 1
+    if state.unproven_errors[fault.location] + 1 >= max(2, state.policy.max_repeats):
+        incident.give_up("the same error keeps coming back after the update")
+
+
+def _judge_dispute(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
+    """Corruption is neither there from the start nor back, bit for bit, after a reload. Such ranks differ by design."""
+    best = Ladder(state, incident, holdings).best
+    if not (isinstance(best, NoPlan) and best.disputed):
+        return
+    dispute = frozenset(each for ballot in incident.ballots.values() for each in ballot)
+    if state.verified is None or dispute == state.dispute:
+        state.comparing = False
+        incident.inexact = "the ranks' weights differ by design, so a repair from a replica would not be exact"
+        state.notify(
+            "the ranks' weights or optimizer states differ, and not by accident, so their checksums are no longer "
+            "compared. Protect what each rank has for itself with per_rank=True"
+        )
+    else:
+        state.dispute = dispute
+        incident.findings.append(best.reason)
+        incident.distrust = best.reason

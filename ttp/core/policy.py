@@ -1,0 +1,35 @@
+"""The settings that the core's decisions depend on."""
+
+from dataclasses import dataclass
+
+from ttp.core.strategies import STRATEGY_NAMES
+
+DEFAULT_HANG_TIMEOUT_S = 1800.0  # that of a gloo group, for ranks that have told of no other
+
+
+@dataclass(frozen=True)
+class Budget:
+    failures: int
+    window_s: float
+
+
+@dataclass(frozen=True)
+class Policy:
+    strategies: tuple[str, ...] = STRATEGY_NAMES
+    phase_timeout_s: float = 600
+    replacement_timeout_s: float = 600
+    heartbeat_s: float = 1
+    silence_timeout_s: float = 5
+    hang_timeout_s: float | None = None  # None for the process group's
+    hang_warning_s: float = 60
+    max_repeats: int = 3  # of one fault, with no progress in between
+    budget: Budget | None = None
+    skip_non_finite: bool = False
+    checksum_every: int | None = 0  # steps; 0 for as often as is cheap, None for never
+    checkpoint_s: float = 600  # 0 if they go by steps, or if there are none
+    checkpoint_steps: int = 0
+    keep_checkpoints: int = 2
+
+    @property
+    def checkpointing(self) -> bool:
+        return bool(self.checkpoint_s or self.checkpoint_steps)

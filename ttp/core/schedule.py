@@ -1,0 +1,136 @@
+"""Periodic and final checkpoints, one at a time.
+
+Ranks are told a step ahead of time, so that they agree on it without a message on the step path. Each writes its
+part in the background, and the checkpoint is published only if their checksums agree.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from ttp.core.checksums import vote
+from ttp.core.messages import Action, Fault, Order, Reply
+from ttp.core.planner import first_savers
+from ttp.core.state import JobState
+from ttp.errors import FaultKind
+
+
+@dataclass
+class _Attempt:
+    order: Order
+    generation: int
+    awaited: set[int]
+    deadline_s: float | None = None  # from the first answer, as the step may be far off
+    checksums: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    inexact: str = ""
+
+    @property
+    def publishing(self) -> bool:
+        return Action.PUBLISH in self.order.actions
+
+
+class Schedule:
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._attempt: _Attempt | None = None
+        self._generation = state.generation
+        self._last_s: float | None = None
+        self._lead = 0  # steps of notice that the ranks have proved to need
+        self._done: set[int] = set()
+        self._final: int | None = None  # the step at which all ranks wait
+        self._tried: int | None = None
+        self._released = False
+
+    @property
+    def deadline_s(self) -> float | None:
+        return self._attempt.deadline_s if self._attempt else None
+
+    @property
+    def holding_ranks(self) -> bool:
+        """Whether all ranks wait for the final checkpoint."""
+        return self._final is not None and self._generation == self._state.generation
+
+    def on_done(self, rank: int, step: int) -> None:
+        self._follow_generation()
+        self._done.add(rank)
+        if len(self._done) == len(self._state.members) and not self._released:
+            self._final = step
+
+    def on_reply(self, rank: int, reply: Reply) -> Fault | None:
+        """Returns the fault if the replicas differ."""
+        state, attempt = self._state, self._attempt
+        if attempt is None or reply.order != attempt.order.number or rank not in attempt.awaited:
+            return None
+        step = attempt.order.step
+        if reply.missed_at is not None:
+            self._attempt, self._lead = None, 2 * self._lead + 1
+            state.step = max(state.step, reply.missed_at)
+        elif reply.error:
+            self._fail(step, f"rank {rank} raised {reply.error.summary}")
+        elif attempt.publishing:
+            self._settle(step)
+            state.note_saved(step)
+            self._lead //= 2
+        else:
+            attempt.awaited.remove(rank)
+            attempt.deadline_s = attempt.deadline_s or state.now_s + state.policy.phase_timeout_s
+            attempt.checksums[rank] = reply.checksums.values if reply.checksums else ()
+            attempt.inexact = attempt.inexact or reply.inexact
+            if not attempt.awaited and attempt.generation == state.generation:
+                return self._publish(attempt)
+        return None
+
+    def advance(self) -> None:
+        """While the ranks train."""
+        self._follow_generation()
+        state, policy, attempt = self._state, self._state.policy, self._attempt
+        if self._last_s is None:
+            self._last_s = state.now_s
+        if attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
+            self._fail(attempt.order.step, f"it took over {policy.phase_timeout_s:g} s (phase_timeout)")
+        elif attempt and self._final is not None and attempt.order.step > self._final:
+            self._attempt = None
+        if self._attempt or self._released:
+            return
+        if self._final is not None:
+            if policy.checkpointing and self._final not in (0, self._tried, *state.saved):
+                self._begin(self._final)
+            else:
+                self._final, self._released = None, True
+                state.send(range(len(state.members)), state.new_order(Action.RELEASE))
+        elif policy.checkpoint_steps:
+            self._begin(((state.step + self._lead) // policy.checkpoint_steps + 1) * policy.checkpoint_steps)
+        elif policy.checkpoint_s and state.now_s >= self._last_s + policy.checkpoint_s:
+            self._begin(state.step + self._lead + 1)
+
+    def _follow_generation(self) -> None:
+        if self._generation != self._state.generation:
+            self._generation = self._state.generation
+            self._attempt, self._done, self._final, self._tried, self._released = None, set(), None, None, False
+
+    def _begin(self, step: int) -> None:
+        state = self._state
+        order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=first_savers(state.layout))
+        self._attempt = _Attempt(order, state.generation, set(range(len(state.members))))
+        state.send(range(len(state.members)), order)
+
+    def _publish(self, attempt: _Attempt) -> Fault | None:
+        state, step = self._state, attempt.order.step
+        if state.comparing and vote(state.layout, attempt.checksums) != set():
+            self._attempt = None
+            return Fault(
+                step, f"replicas' checksums differed at the checkpoint of step {step}", kind=FaultKind.MISMATCH
+            )
+        state.note_verified(step - 1)
+        state.unconfirmed.add(step)
+        publisher = attempt.order.savers[0].ranks[0]
+        attempt.order = replace(state.new_order(Action.PUBLISH, step=step), inexact=attempt.inexact)
+        attempt.awaited, attempt.deadline_s = {publisher}, state.now_s + state.policy.phase_timeout_s
+        state.send([publisher], attempt.order)
+        return None
+
+    def _fail(self, step: int, reason: str) -> None:
+        self._settle(step)
+        self._state.notify(f"the checkpoint of step {step} was not saved, as {reason}; the job goes on")
+
+    def _settle(self, step: int) -> None:
+        self._attempt, self._tried, self._last_s = None, step, self._state.now_s
+        self._state.step = max(self._state.step, step)

@@ -1,0 +1,82 @@
+"""Turns heartbeats, and the lack of them, into faults."""
+
+from ttp.core.hangs import Hang, Hangs
+from ttp.core.incident import Error
+from ttp.core.messages import Fault, Heartbeat, Lost
+from ttp.core.silence import Silence
+from ttp.core.state import JobState
+from ttp.core.stragglers import Stragglers
+from ttp.errors import FaultKind
+
+Finding = Lost | Error
+
+
+class Watch:
+    def __init__(self, state: JobState) -> None:
+        self.silence = Silence(state)
+        self._state = state
+        self._hangs = Hangs(state, self.silence.pulsing)
+        self._stragglers = Stragglers(state)
+        self._excused_s: dict[int, float] = {}
+
+    @property
+    def deadline_s(self) -> float | None:
+        return self._hangs.deadline_s if self._hangs.generation == self._state.generation else None
+
+    def excused(self, rank: int) -> bool:
+        """Whether the rank is in a debugger, or in work that it has declared slow."""
+        return self._state.members[rank].traced or self._excused_s.get(rank, 0) > self._state.now_s
+
+    def on_heartbeat(self, rank: int, beat: Heartbeat, *, running: bool) -> list[Finding]:
+        """`running` says that the ranks are in their scripts, and not held by the controller."""
+        state = self._state
+        if beat.excused_s or self.excused(rank):
+            self._excused_s[rank] = state.now_s + beat.excused_s
+        if beat.wait and beat.wait.limit_s and not beat.wait.peers:
+            state.group_timeout_s = beat.wait.limit_s
+        if not running:
+            return []
+        self._follow_generation()
+        self._hangs.excuse(max(self.silence.woke_s, min(state.now_s, self._excused_s.get(rank, 0))))
+        self._stragglers.on_heartbeat(rank, beat)
+        return self._blame(self._hangs.on_heartbeat(rank, beat))
+
+    def on_tick(self, *, running: bool) -> list[Finding]:
+        state = self._state
+        if self.silence.held:
+            return []
+        if frozen := self.silence.frozen():
+            cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
+            return [Lost(rank, state.members[rank].incarnation, cause) for rank in frozen]
+        if not running:
+            self._hangs = Hangs(state, self.silence.pulsing)
+            self._stragglers.restart_window()
+            return []
+        self._follow_generation()
+        traced = any(member.traced for member in state.members)
+        self._hangs.excuse(self.silence.woke_s)
+        self._hangs.excuse(state.now_s if traced else min(state.now_s, max(self._excused_s.values(), default=0)))
+        self._stragglers.on_tick()
+        return self._blame(self._hangs.on_tick())
+
+    def _follow_generation(self) -> None:
+        if self._hangs.generation != self._state.generation:
+            self._hangs = Hangs(self._state, self.silence.pulsing)
+            self._stragglers.restart_window()
+
+    def _blame(self, hang: Hang | None) -> list[Finding]:
+        if hang is None:
+            return []
+        members = self._state.members
+        if not hang.stuck:
+            fault = Fault(self._state.step, hang.text, hang.details, kind=FaultKind.COMMUNICATION)
+            return [Error(hang.odd, fault, raised=False)]
+        return [
+            Lost(
+                rank,
+                members[rank].incarnation,
+                f"hung {where} while its peers waited {hang.waited_s:.1f} s",
+                stack=stack,
+            )
+            for rank, (where, stack) in hang.stuck.items()
+        ]

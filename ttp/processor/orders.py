@@ -1,0 +1,356 @@
+"""Receives the controller's orders on the link's thread, and carries them out on the training thread."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ttp.core.messages import (
+    REQUEUE_EXIT_CODE,
+    Action,
+    Checksums,
+    Entries,
+    Fault,
+    Heartbeat,
+    Hello,
+    Holdings,
+    Order,
+    Ready,
+    Refusal,
+    Reply,
+)
+from ttp.errors import FaultKind
+from ttp.processor.activity import Activity
+from ttp.processor.contexts import CleanContext, Context, ExitContext, RebuildContext, ReloadContext, RepairContext
+from ttp.processor.dispatch import Dispatch
+from ttp.processor.inbox import Delivery, Inbox
+from ttp.processor.link import Link
+from ttp.processor.saving import Saving
+from ttp.processor.signals import Preemption
+from ttp.processor.store import Store
+from ttp.storage import checkpoints
+from ttp.wire.codec import Envelope
+
+_STOP_HANDLER_S = 30
+_REJOIN_PATIENCE_S = 10  # for the controller to see the loss that broke a connection
+
+
+@dataclass
+class Standing:
+    """What this rank's state is good for."""
+
+    step: int
+    intact: bool
+    updating: bool = False
+    corrupted: bool = False
+    unproven: bool = False  # no step has been committed since the last recovery
+    held: bool = False  # the training thread is carrying out orders
+    leaving: str = ""
+    replaceable: bool = False
+    checksum_every: int | None = None
+    checksum_until: int = 0
+    skip_at: int | None = None  # the step whose update is to be left out if its gradients are non-finite
+
+
+class Orders:
+    def __init__(
+        self,
+        hello: Hello,
+        link: Link,
+        host: str,
+        standing: Standing,
+        handlers: Dispatch,
+        activity: Activity,
+        preemption: Preemption,
+    ) -> None:
+        self.ended = False
+        self.store = self._newest_store = Store(link.first_generation, host, link.send)
+        self.saving = Saving(hello.rank, hello.world_size, handlers, self.send)
+        self._hello, self._link, self._standing = hello, link, standing
+        self._handlers, self._activity, self._preemption = handlers, activity, preemption
+        self._inbox = Inbox()
+        self._ready: Ready | None = None
+        self._paused = False
+        self._stopping: tuple[int, float] | None = None  # the order and the deadline
+        self._advancing: Delivery | None = None
+        self._last_order = self._last_aside = 0
+        self._last_reply: Reply | None = None
+        self._stopped_generation = self._resumed_generation = link.first_generation
+        self._reader = link.listen(self._receive, self._heartbeat)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped_generation > self._resumed_generation
+
+    def send(self, body: object) -> None:
+        self._link.send(body, self._resumed_generation)
+
+    def send_heartbeat(self, probe: int = 0) -> None:
+        self._link.send(*self._heartbeat(probe))
+
+    def declare(self, ready: Ready) -> None:
+        self._ready = ready
+        self._link.send(ready, self.store.generation)
+
+    def report(self, error: BaseException) -> None:
+        fault = self._describe(error)
+        if not self.stopped or fault.kind is not FaultKind.COMMUNICATION:
+            self.send(fault)
+
+    def wait_at_gate(self) -> bool:
+        with self._held():
+            while self._advancing is None:
+                delivery = self._inbox.take()
+                if delivery.order.actions == (Action.ADVANCE,):
+                    self._advancing = delivery
+                elif delivery.order.actions == (Action.STOP,):
+                    self._answer_stop(delivery, at_gate=True)
+                elif delivery.order.actions != (Action.SNAPSHOT,):
+                    self._inbox.put_back(delivery)
+                    return False
+        return True
+
+    def wait_to_rejoin(self, timeout_s: float) -> bool:
+        return self._inbox.wait(timeout_s) and self.obey() is Action.REJOIN
+
+    def obey(self) -> Action:
+        """Until an order gives the training thread back."""
+        with self._held():
+            if self._advancing:
+                delivery, self._advancing = self._advancing, None
+                self._answer_stop(delivery)
+            while True:
+                delivery = self._inbox.take()
+                match delivery.order.actions:
+                    case (Action.STOP | Action.ADVANCE,):
+                        self._answer_stop(delivery)
+                    case (Action.RESUME,):
+                        if not self._standing.leaving and self._resume(delivery):
+                            return Action.RESUME
+                    case (Action.REJOIN,):
+                        if not self._standing.leaving and self._rejoin(delivery):
+                            return Action.REJOIN
+                    case (Action.SNAPSHOT | Action.RELEASE as action,):
+                        return action
+                    case (Action.EXIT,):
+                        self._exit(delivery)
+                    case _:
+                        self._carry_out(delivery)
+
+    def close(self) -> None:
+        self.ended = True
+        self._preemption.uninstall()
+        self._link.close()
+        # A thread that is inside gRPC or a framework while the interpreter shuts down can crash it.
+        self._reader.join(timeout=5)
+        self.saving.background.wait()
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        self._standing.held = True
+        try:
+            yield
+        finally:
+            self._standing.held = False
+
+    def _heartbeat(self, probe: int = 0) -> tuple[Heartbeat, int]:
+        if (stopping := self._stopping) and time.monotonic() > stopping[1]:  # The link's thread is stuck in it.
+            self.send(Reply(stopping[0], Fault(self._standing.step, "its stop handler did not return")))
+        generation = self._resumed_generation  # first, so that an old step never has a new generation
+        return self._activity.heartbeat(self._standing.step, probe), generation
+
+    def _describe(self, error: BaseException) -> Fault:
+        fault = self._handlers.describe(error, self._standing.step)
+        self._standing.intact &= not fault.kind.loses_state
+        self._standing.corrupted |= fault.kind.taints_everyone
+        return fault
+
+    def _reply(self, reply: Reply) -> None:
+        self._last_reply = reply
+        self.send(reply)
+
+    def _receive(self, envelope: Envelope | None) -> None:
+        """On the link's thread."""
+        if envelope is None:
+            self._preemption.active = False
+            self._newest_store._close()
+            self._inbox.close()
+            if not self.ended and self._last_order < sys.maxsize:
+                print(f"ttp: rank {self._hello.rank} lost the controller, so no fault can be repaired", file=sys.stderr)
+            return
+        match envelope.body:
+            case Entries() as entries if envelope.generation == self._newest_store.generation:
+                self._newest_store._receive(entries)
+            case Order(actions=(Action.PROBE | Action.SNAPSHOT | Action.PUBLISH,)) as order:
+                if order.number > self._last_aside and envelope.generation == self._newest_store.generation:
+                    self._last_aside = order.number
+                    self._deliver_aside(Delivery.now(order, self._newest_store))
+            case Order() as order if order.number > self._last_order:
+                self._deliver(order, envelope.generation)
+            case Order() as order if self._last_reply and order.number == self._last_order == self._last_reply.order:
+                self.send(self._last_reply)
+            case Refusal(reason):
+                self._deliver(Order(0, (Action.EXIT,), 0, failure=reason), envelope.generation)
+
+    def _deliver_aside(self, delivery: Delivery) -> None:
+        """These do not halt training."""
+        if Action.PROBE in delivery.order.actions:
+            self.send_heartbeat(delivery.order.number)
+        elif Action.PUBLISH in delivery.order.actions:
+            self.saving.publish_in_background(delivery)
+        else:
+            self.saving.due = delivery
+            self._inbox.nudge(delivery)  # for a rank that waits at the end of training
+
+    def _deliver(self, order: Order, generation: int) -> None:
+        ending, rejoining = Action.EXIT in order.actions, Action.REJOIN in order.actions
+        self._last_order = sys.maxsize if ending else order.number
+        if rejoining and "rejoin" not in self._handlers:
+            self._reply(Reply(order.number, Fault(0, "UsageError: it has no rejoin handler")))
+            return
+        stopping = Action.STOP in order.actions or bool(order.failure) or rejoining
+        if rejoining:
+            self._resumed_generation = generation
+        elif stopping:
+            self._stopped_generation, self.saving.due = sys.maxsize if ending else generation, None
+        if ending or generation > self._newest_store.generation:
+            self._newest_store._close()
+            self._newest_store = Store(generation, self.store.host, self._link.send)
+        delivery = Delivery.now(order, self._newest_store)
+        if stopping:
+            deadline = min(delivery.deadline, time.monotonic() + _STOP_HANDLER_S)
+            self._stopping = (order.number, deadline)
+            try:
+                self._handlers.call("stop", Context(self._standing.step, generation, deadline))
+            except Exception as error:
+                delivery = replace(delivery, stop_error=error)
+            self._stopping = None
+        if ending:
+            self._preemption.active = False
+        elif order.signal:
+            self._preemption.pass_on(order.signal)
+        self._inbox.put(delivery, supersedes=stopping)
+
+    def _answer_stop(self, delivery: Delivery, *, at_gate: bool = False) -> None:
+        standing = self._standing
+        basics = (standing.step, *delivery.basics[1:])
+        holdings = Holdings(
+            steps=(standing.step,) if standing.intact and not standing.updating else (),
+            after_gate=standing.step + 1 if at_gate and standing.intact else None,
+            reached=standing.step + 1 if standing.intact else 0,
+        )
+        failure = None
+        try:
+            if delivery.stop_error:
+                raise delivery.stop_error
+            if not self._paused:
+                self._paused = True
+                self._handlers.call("pause", Context(*basics))
+            holdings = self._handlers.call("clean", CleanContext(*basics, holdings)) or holdings
+        except Exception as error:  # It cannot train on, but its state may be all that is left to save.
+            failure = self._describe(error)
+            holdings = replace(
+                holdings, after_gate=None, leaving=f"could not stop ({failure.summary})", replaceable=True
+            )
+        if not standing.intact:
+            holdings = replace(holdings, steps=(), after_gate=None, salvage=None)
+        if not holdings.leaving:
+            holdings = replace(holdings, leaving=standing.leaving, replaceable=standing.replaceable)
+        try:
+            checksums = tuple(filter(None, (self._checksums(step, delivery) for step in holdings.steps)))
+        except Exception as error:
+            self._reply(Reply(delivery.order.number, self._describe(error)))
+        else:
+            stuck_in = self._activity.stuck_in()
+            holdings = replace(holdings, corrupted=standing.corrupted, checksums=checksums, stuck_in=stuck_in)
+            self._reply(Reply(delivery.order.number, failure, holdings))
+
+    def _checksums(self, step: int, delivery: Delivery) -> Checksums | None:
+        values = self._handlers.call("checksum", Context(step, *delivery.basics[1:]))
+        return Checksums(step, tuple(values)) if values else None
+
+    def _carry_out(self, delivery: Delivery) -> None:
+        order, standing, inexact, checksums = delivery.order, self._standing, "", None
+        try:
+            if Action.RELOAD in order.actions and self.saving.background.publishing:
+                self.saving.background.wait()  # It may be the one to load.
+            for action in order.actions:
+                if delivery.store is not self._newest_store:
+                    return  # A newer stop has made the rest pointless.
+                took_state = not standing.intact
+                inexact = self._act(action, delivery) or inexact
+                if action is Action.ROLLBACK and took_state:
+                    checksums = self._checksums(order.step, delivery)
+        except Exception as error:
+            self._reply(Reply(order.number, error=self._describe(error)))
+        else:
+            self._reply(Reply(order.number, inexact=inexact, checksums=checksums))
+
+    def _act(self, action: Action, delivery: Delivery) -> str:
+        """Returns why the result is not exact, if it is not."""
+        order, standing, call = delivery.order, self._standing, self._handlers.call
+        match action:
+            case Action.REBUILD:
+                self.store = delivery.store
+                call("rebuild", RebuildContext(*delivery.basics, delivery.store))
+            case Action.REPAIR:
+                if any(transfer.destination == self._hello.rank for transfer in order.transfers):
+                    standing.intact = False
+                call("repair", RepairContext(*delivery.basics, order.transfers, order.private))
+            case Action.RELOAD:
+                found = checkpoints.verify(delivery.checkpoint)
+                damaged, standing.intact, standing.corrupted = standing.updating or not standing.intact, False, False
+                call("reload", ReloadContext(*delivery.basics, found.path, damaged))
+                return found.inexact
+            case Action.ROLLBACK:
+                inexact = call("rollback", Context(*delivery.basics))
+                standing.step, standing.intact, standing.updating = order.step, True, False
+                return inexact if isinstance(inexact, str) else ""
+            case Action.SAVE:
+                self.saving.write(delivery)
+            case Action.RENAME:
+                self.saving.publish(delivery)
+        return ""
+
+    def _rejoin(self, delivery: Delivery) -> bool:
+        self.store = delivery.store
+        try:
+            self._handlers.call("rejoin", RebuildContext(*delivery.basics, delivery.store))
+        except Exception as error:
+            fault = self._describe(error)
+            if not (fault.kind is FaultKind.COMMUNICATION and self._inbox.wait(_REJOIN_PATIENCE_S)):
+                self._reply(Reply(delivery.order.number, error=fault))
+            return False
+        if self._ready:
+            self.declare(self._ready)
+        return True
+
+    def _resume(self, delivery: Delivery) -> bool:
+        standing, order = self._standing, delivery.order
+        generation = self._resumed_generation = delivery.store.generation
+        standing.unproven, standing.checksum_every = generation > 0, order.checksum_every
+        standing.checksum_until, standing.skip_at = order.checksum_until, order.step if order.skip else None
+        self._ready, self._activity.phase = None, "training"
+        self._activity.resume()
+        if self._paused or self._link.welcome.replacement:
+            self._paused = False
+            try:
+                self._handlers.call("resume", Context(standing.step, generation, delivery.deadline))
+            except Exception as error:
+                self.report(error)
+                return False
+        return True
+
+    def _exit(self, delivery: Delivery) -> None:
+        order = delivery.order
+        try:
+            self._handlers.call("exit", ExitContext(self._standing.step, *delivery.basics[1:], order.failure))
+        finally:
+            self.close()
+        self._preemption.run_deferred()
+        if order.failure and self._hello.incarnation is None:  # A launcher gives the reason once, for all ranks.
+            if not order.signal:
+                raise SystemExit(f"ttp: {order.failure}")
+            print(f"ttp: {order.failure}", file=sys.stderr)
+        raise SystemExit((REQUEUE_EXIT_CODE if order.signal else 1) if order.failure else 0)

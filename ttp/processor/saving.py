@@ -1,0 +1,86 @@
+"""A rank's part in each kind of checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ttp.core.messages import Checksums, Reply
+from ttp.processor.background import Background
+from ttp.processor.contexts import Context, RenameContext, SaveContext, Snapshot
+from ttp.processor.dispatch import Dispatch
+from ttp.processor.inbox import Delivery
+from ttp.storage import checkpoints
+
+
+class Saving:
+    def __init__(self, rank: int, world_size: int, handlers: Dispatch, send: Callable[[Reply], None]) -> None:
+        self.due: Delivery | None = None
+        self.background = Background(send)
+        self._rank, self._world_size, self._handlers, self._send = rank, world_size, handlers, send
+
+    def write(self, delivery: Delivery) -> None:
+        """The last checkpoint of a stopped job."""
+        self._prepare(delivery)
+        owners = tuple(move.owner for move in delivery.order.private)
+        self._handlers.call("save", SaveContext(*delivery.basics, delivery.staging, delivery.order.savers, owners))
+
+    def publish(self, delivery: Delivery) -> None:
+        order = delivery.order
+        checkpoints.seal(delivery.staging, order.step, self._world_size, order.inexact)
+        self._handlers.call("rename", RenameContext(*delivery.basics, delivery.staging, delivery.checkpoint))
+        checkpoints.prune(delivery.checkpoint.parent, order.step, order.keep)
+
+    def publish_in_background(self, delivery: Delivery) -> None:
+        def task() -> Reply:
+            self.publish(delivery)
+            return Reply(delivery.order.number)
+
+        self.background.start(lambda: self._answer(delivery, task), publishing=True)
+
+    def snapshot_if_due(self, step: int, *, has_private_state: bool) -> None:
+        delivery = self.due
+        if delivery is None or step < delivery.order.step:
+            return
+        if self.due is delivery:
+            self.due = None
+        if step > delivery.order.step or self.background.busy:
+            self._send(Reply(delivery.order.number, missed_at=step))
+            return
+        context = SaveContext(
+            *delivery.basics, delivery.staging, delivery.order.savers, (self._rank,) * has_private_state
+        )
+        try:
+            snapshot = self._handlers.call("snapshot", context) or self._save_now(delivery, context)
+        except Exception as error:
+            self._send(Reply(delivery.order.number, self._handlers.describe(error, step)))
+            if self._handlers.classify(error).loses_state:
+                raise
+            return
+
+        def task() -> Reply:
+            self._prepare(delivery)
+            self._handlers.reach("save", step)
+            return Reply(
+                delivery.order.number, inexact=snapshot.inexact, checksums=Checksums(step, tuple(snapshot.write()))
+            )
+
+        self.background.start(lambda: self._answer(delivery, task))
+
+    def _save_now(self, delivery: Delivery, context: SaveContext) -> Snapshot:
+        """With no snapshot handler, training waits for the write."""
+        if context.private or any(self._rank in group.ranks for group in context.savers):
+            self._prepare(delivery)
+            self._handlers.call("save", context)
+        checksums: Any = self._handlers.call("checksum", Context(*delivery.basics)) or ()
+        return Snapshot(lambda: checksums)
+
+    def _prepare(self, delivery: Delivery) -> None:
+        # A failed attempt may have filled the disk.
+        checkpoints.remove_partial(delivery.staging.parent, before=delivery.staging)
+        delivery.staging.mkdir(parents=True, exist_ok=True)
+
+    def _answer(self, delivery: Delivery, task: Callable[[], Reply]) -> Reply:
+        try:
+            return task()
+        except Exception as error:
+            checkpoints.remove(delivery.staging)
+            return Reply(delivery.order.number, self._handlers.describe(error, delivery.order.step))

@@ -1,0 +1,73 @@
+"""Turns SIGTERM and SIGUSR1 into a request to save and stop. The script's own handlers still run."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from ttp.core.messages import PREEMPTING
+from ttp.errors import Interrupted
+
+
+class Preemption:
+    def __init__(self, request: Callable[[signal.Signals], None], delicate: Callable[[], bool]) -> None:
+        """While the rank is `delicate`, a handler that exits would tear its state, so it has to wait."""
+        self.active = True  # until the job has ended
+        self._request, self._delicate = request, delicate
+        self._interruptible = self._received = self._passing_on = False
+        self._deferred: list[Callable[[], object]] = []
+        self._installed: dict[int, tuple[Any, Any]] = {}  # by signal: ours, and the one that it wraps
+        os.register_at_fork(after_in_child=self.uninstall)
+
+    def install(self) -> None:
+        """Again after the script's set-up, which may have put in handlers of its own."""
+        for number in PREEMPTING if threading.current_thread() is threading.main_thread() else ():
+            previous = signal.getsignal(number)
+            if previous is not self._installed.get(number, (None,))[0]:
+                self._installed[number] = (functools.partial(self._handle, previous), previous)
+                signal.signal(number, self._installed[number][0])
+
+    def uninstall(self) -> None:
+        self.active = False
+        for number, (ours, previous) in self._installed.items():
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is ours:
+                signal.signal(number, previous or signal.SIG_DFL)
+
+    def pass_on(self, number: int) -> None:
+        """The signal went to the launcher or to another rank. May be called from any thread."""
+        main = threading.main_thread().ident
+        if self._installed and not self._received and main and callable(signal.getsignal(number)):
+            self._received = self._passing_on = True
+            signal.pthread_kill(main, number)
+
+    def run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0)()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For long work that is run again after a restart, and that the save should not wait for."""
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
+
+    def _handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
+        echo, self._passing_on, self._received = self._passing_on, False, True
+        if self.active:
+            self._request(signal.Signals(number))
+        if callable(previous) and self.active and self._delicate():
+            self._deferred.append(lambda: previous(number, frame))
+        elif callable(previous):
+            previous(number, frame)
+        elif not self.active and not echo and previous is not signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if self._interruptible and not self._delicate():
+            self._interruptible = False
+            raise Interrupted("the job was preempted")
