@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/control.proto
 
-.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench
+.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench bench-checkpoint chaos
 
 demo: .venv/ready
 	.venv/bin/ttp demo
@@ -38,6 +38,12 @@ check-install:
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/recovery.py $(ARGS)
+
+bench-checkpoint: .venv/ready
+	.venv/bin/python benchmarks/checkpoint.py $(ARGS)
+
+chaos: .venv/ready
+	.venv/bin/ttp chaos $(ARGS)
 
 .venv/ready: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -32,6 +32,7 @@ SYSTEMS = {
     "torchrun-fork": f"forking_torchrun.py {RESTARTING} --start-method=fork --run-path train_torchrun.py --checkpoint",
     "torchrun": f"-m torch.distributed.run {RESTARTING} train_torchrun.py --checkpoint",
 }
+FAULTS = ["kill", "exception", "hang"]
 TRIAL_LIMIT_S = 90
 
 
@@ -47,7 +48,8 @@ def run_trial(command: str, model: str, fault: str, victim: int) -> Trial | None
     with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("w+") as log:
         trial = {"BENCH_DIR": directory, "BENCH_MODEL": model, "BENCH_FAULT": fault, "BENCH_VICTIM": str(victim)}
         common = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TTP_RUN_DIR": f"{directory}/run"}
-        environment = os.environ | trial | common
+        hanging = {"TTP_HANG_TIMEOUT": str(MODELS[model].hang_timeout_s)} if fault == "hang" else {}
+        environment = os.environ | trial | common | hanging
         process = psutil.Popen([sys.executable, *command.split()], cwd=HERE, env=environment, stdout=log, stderr=log)
         try:
             process.wait(TRIAL_LIMIT_S)
@@ -113,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=8)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["small"])
-    parser.add_argument("--faults", nargs="+", choices=["kill", "exception"], default=["kill", "exception"])
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     args = parser.parse_args()
     isolate()

@@ -1,6 +1,10 @@
-"""Runs a lighthouse, four torchft replicas and a warm standby, which is released as soon as a replica dies."""
+"""Runs a lighthouse, four torchft replicas and a warm standby, which is released as soon as a replica dies.
+
+torchft cannot tell which replica hangs. This supervisor is told in advance, and kills it at the first timeout.
+"""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -25,9 +29,17 @@ def release(rank: int) -> None:
     running[process.pid] = rank, process
 
 
+def kill_hung_replica(*_: object) -> None:
+    if Path(os.environ["BENCH_DIR"], "fired").exists():
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        os.kill(originals[int(os.environ["BENCH_VICTIM"])].pid, signal.SIGKILL)
+
+
 try:
+    signal.signal(signal.SIGUSR1, kill_hung_replica)
     for rank in range(4):
         release(rank)
+    originals = dict(running.values())
     while running:
         pid, status = os.wait()
         rank, _ = running.pop(pid)

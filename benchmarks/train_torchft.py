@@ -1,6 +1,7 @@
 """One torchft replica. It is a warm standby until its rank arrives on standard input."""
 
 import os
+import signal
 import sys
 from datetime import timedelta
 
@@ -20,7 +21,7 @@ def load(state: dict) -> None:
     optimizer.load_state_dict(state["optimizer"])
 
 
-timeout = timedelta(seconds=workload.MODEL.torchft_timeout_s)
+timeout = timedelta(seconds=workload.HANG_TIMEOUT_S or workload.MODEL.torchft_timeout_s)
 manager = Manager(
     pg=ProcessGroupGloo(timeout=timeout),
     load_state_dict=load,
@@ -50,6 +51,8 @@ while manager.current_step() < workload.STEPS:
             gradient.copy_(part.view_as(gradient))
     except RuntimeError as error:
         manager.report_error(error)
+    if workload.HANG_TIMEOUT_S and manager.errored():
+        os.kill(os.getppid(), signal.SIGUSR1)
     if manager.should_commit():
         optimizer.step()
         workload.note("commit", rank, step)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ if path.exists():
     optimizer.load_state_dict(saved["optimizer"])
     first = saved["next"]
 model = DistributedDataParallel(net)
+if workload.HANG_TIMEOUT_S:  # Only now, as the ranks may start further apart than this.
+    dist.group.WORLD.set_timeout(timedelta(seconds=workload.HANG_TIMEOUT_S))
 for step in range(first, workload.STEPS):
     workload.forward_and_backward(model, step, rank)
     optimizer.step()

@@ -13,6 +13,7 @@ from torch import nn
 DIRECTORY = Path(os.environ["BENCH_DIR"])
 MODEL = MODELS[os.environ["BENCH_MODEL"]]
 FAULT, VICTIM = os.environ["BENCH_FAULT"], int(os.environ["BENCH_VICTIM"])
+HANG_TIMEOUT_S = MODEL.hang_timeout_s if FAULT == "hang" else None
 STEPS, BATCH = MODEL.steps, 64
 
 
@@ -32,6 +33,8 @@ def forward_and_backward(model: nn.Module, step: int, rank: int) -> None:
         note("fault", rank, step)
         if FAULT == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if FAULT == "hang":
+            time.sleep(600)
         raise RuntimeError("injected")
     loss.backward()
 

@@ -273,6 +273,7 @@ class Process:
                     error = (
                         self.describe() if self.error else world.write(self, order, generation, self.label, self.step)
                     )
+                    world.failed_saves += bool(error)
                     self.reply(order, error=error)
                 case Action.RENAME:
                     yield world.moment()

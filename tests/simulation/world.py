@@ -71,9 +71,10 @@ class World:
         self.now, self._queue, self._numbers = 0.0, [], itertools.count()
         self.processes, self.current, self._channels = [], {}, {}
         self.arrived, self.broken = {}, set()  # collectives by generation; generations that have lost a connection
-        self.disk, self.staged, self.disk_full = {}, {}, False
+        self.disk, self.staged, self.disk_full, self.damaged, self.failed_saves = {}, {}, False, False, 0
         self.floor, self._commits = 0, {}  # the step that all ranks have reached
         self.exported, self.reports, self.outcome = set(), [], None
+        self.struck = []
         self.excuse = ""  # why live state may be given up
         self.poisoned = False  # the controller has been told that every replica may be corrupt
         self.suspended_until, self._tick_s, self.events = 0.0, None, 0
@@ -246,7 +247,7 @@ class World:
                 self.fence(self.current[rank])
             case IncidentReport():
                 self.reports.append(command)
-                self.excuse = self.excuse if not command.recovered or self.disk_full else ""
+                self.excuse = "" if command.recovered else self.excuse
             case Outcome():
                 assert self.outcome is None
                 self.outcome = command
@@ -257,6 +258,8 @@ class World:
     def strike(self, kind):
         process = self.rng.choice(list(self.current.values()))
         self.log("FAULT", kind, process)
+        if kind in HARMFUL:
+            self.struck.append(kind if self.job.stage == "training" else "early")
         # With every rank frozen or hung, nobody waits for anybody, and the job is only paused.
         others = [p for p in self.current.values() if p is not process and p.connected and not (p.frozen or p.hung)]
         match kind:
@@ -271,10 +274,10 @@ class World:
                 process.hung = True
                 self.later(300, self.exit, process, -9)
             case "flip" if process.label == GOOD and not process.stopped and self.job.state.verified is not None:
-                process.label = f"flipped {self.now}" if self.group.count > 1 else GOOD
+                process.label = f"flipped {next(self._numbers)}" if self.group.count > 1 else GOOD
             case "damage" if self.disk:
                 self.disk[self.rng.choice(list(self.disk))] = "damaged"
-                self.disk_full = self.disk_full or None  # not full, but no longer to be counted on
+                self.damaged = True
             case "fill_disk":
                 self.disk_full = True
             case "preempt":
@@ -334,7 +337,7 @@ class World:
             self.excuse = "corruption"
         elif any(p.label not in (GOOD, TORN) for p in self.current.values()):
             self.excuse = "a flipped bit"
-        elif self.disk_full is not False:
+        elif self.disk_full or self.damaged or self.failed_saves > 1:
             self.excuse = "the disk"
         elif self.job.stage != "training" and not any(
             len({self.shard(p.rank) for p in live if p.step == step}) == shards for step in {p.step for p in live}
@@ -384,9 +387,13 @@ class World:
             assert not outcome.failure and not self.reports, "a healthy job was disturbed"
         if not outcome.failure:
             assert self.floor == self.steps and len(self.exported) == self.size, "success was claimed too early"
-            if self.policy.checkpointing and self.disk_full is False and not self.loss:
+            if self.policy.checkpointing and not (self.disk_full or self.damaged or self.loss):
                 assert best == self.steps, "there is no final checkpoint"
             return "finished"
+        strategies, simple = self.policy.strategies, not (self.loss or self.policy.budget) and self.bad_batch is None
+        replaceable = "reload" in strategies or ("replace" in strategies and self.group.count > 1 and not self.exported)
+        if simple and replaceable and self.struck in (["kill"], ["freeze"], ["hang"]):
+            assert "reload" not in strategies and any(member.done for member in self.job.state.members), "it gave up"
         saving_failed = "saving raised" in outcome.failure or "took over" in outcome.failure
         if self.floor and not self.excuse and not saving_failed:
             assert best is not None and best >= self.floor, "good state was not saved"

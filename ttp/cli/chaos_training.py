@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ class Training:
 
 
 def protected(directory: Path) -> None:
-    job = ttp.torch.init()
+    # gloo keeps a communicator that was cut at a bad moment until this timeout, which must fit into the run.
+    job = ttp.torch.init(timeout=timedelta(seconds=20))
     _tell(rank=job.rank, pid=os.getpid())
     training, progress = Training(job.rank), {"enough": False}
     job.protect(model=training.model, optimizer=training.optimizer, scheduler=training.scheduler, progress=progress)

@@ -84,7 +84,7 @@ class Ladder:
             return None
         renew = self._leaving or self._suspects()
         # Losses have a limit of their own.
-        if not (self._absent or self._leaving or (renew and self._has_attempts(REPLACE))):
+        if not (self._absent or self._leaving or ((renew or self._incident.losses) and self._has_attempts(REPLACE))):
             return None
         plan = self._repair(renew)
         if isinstance(plan, NoPlan):

@@ -43,3 +43,10 @@ class Classifiers:
         location = f"{name} at {details.stack[-1].filename}:{details.stack[-1].lineno}" if details.stack else name
         frames = "" if isinstance(error, SystemExit) else "".join(details.format())[-MAX_TRACEBACK:]
         return Fault(step, f"{name}: {text}" if text else name, frames, location, kind)
+
+
+def release_frames(error: BaseException | None) -> None:
+    """An error's frames hold the failed step's tensors and connections, and a retry may need that memory."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -24,6 +24,7 @@ from ttp.errors import FaultKind
 from ttp.processor.activity import Activity
 from ttp.processor.contexts import CleanContext, Context, ExitContext, RebuildContext, ReloadContext, RepairContext
 from ttp.processor.dispatch import Dispatch
+from ttp.processor.faults import release_frames
 from ttp.processor.inbox import Delivery, Inbox
 from ttp.processor.link import Link
 from ttp.processor.saving import Saving
@@ -162,6 +163,7 @@ class Orders:
 
     def _describe(self, error: BaseException) -> Fault:
         fault = self._handlers.describe(error, self._standing.step)
+        release_frames(error)
         self._standing.intact &= not fault.kind.loses_state
         self._standing.corrupted |= fault.kind.taints_everyone
         return fault

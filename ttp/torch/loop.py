@@ -5,6 +5,7 @@ from typing import Any
 
 from ttp.errors import ControllerLost, FaultKind, TtpError, UsageError
 from ttp.processor import Processor
+from ttp.processor.faults import release_frames
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard, Place
 from ttp.torch.handlers import Handlers
@@ -122,6 +123,7 @@ class Loop:
             # Taking a replica's state would skip the line that raised, and so hide the bug.
             self._handlers.leaving = "has a bug in the code after its update"
         guard.fail(error)
+        release_frames(error)
 
     def _is_bug(self, error: Exception) -> bool:
         return not isinstance(error, _MAYBE_TRANSIENT) and self._processor.classify(error) is FaultKind.OTHER

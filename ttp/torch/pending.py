@@ -25,7 +25,7 @@ class Pending:
         try:
             value = produce()
         except Exception as raised:
-            error = raised
+            error = raised.with_traceback(None)  # or its frames would keep the connections alive, in a cycle
         self._finish(value, error)
 
     def fail(self, error: Exception) -> None:
