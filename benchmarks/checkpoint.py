@@ -56,7 +56,7 @@ def train(every: int) -> None:
         "stalls": {index: gaps[index] - usual for index in range(every, every * CHECKPOINTS + 1, every)},
         "lost": [sum(steps[first + n] - quiet for n in range(every // 2)) for first in range(every, len(steps), every)],
         "copy": statistics.median(copies or [0]),
-        "clone": statistics.median(clones or [0]),
+        "clone": clones[0] if clones else 0,
         "bytes": sum(tensor.nbytes for tensor in targets),
     }
     (workload.DIRECTORY / f"rank-{job.rank}.json").write_text(json.dumps(figures))
@@ -90,7 +90,7 @@ def main() -> None:
         return
     rows = [measure(model) for model in args.models]
     print(
-        "| Model | MB | Saved | Stall ms | Copy ms | Ratio | First stall ms | Clone ms | All time lost ms |",
+        "| Model | MB | Saved | Stall ms | Copy ms | Ratio | First stall ms | First copy ms | All time lost ms |",
         *rows,
         sep="\n",
     )

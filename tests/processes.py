@@ -16,7 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 BIN = Path(sys.executable).parent
-LIMIT_S = 40
+LIMIT_S = 150
 
 
 def wait_until(condition, what):

@@ -9,7 +9,7 @@ import xxhash
 
 from ttp.processor import Processor
 from ttp.torch import parts
-from ttp.torch.packing import raw_bytes
+from ttp.torch.packing import host_bytes
 from ttp.torch.protected import Protected
 
 _SHARE_OF_TIME = 0.005
@@ -28,12 +28,11 @@ class Comparison:
         self._optimizers = {name: part for name, part in replicated.items() if isinstance(part, parts.Optimizer)}
         shared = protected.wrappers.parameters() or [p for part in self._optimizers.values() for p in part.parameters()]
         self._shared = set(map(id, shared))
-        self._keys = {
-            name: [key for key, value in part.target.state_dict(keep_vars=True).items() if id(value) in self._shared]
+        self._weights = {
+            name: {key: p for key, p in part.target.state_dict(keep_vars=True).items() if id(p) in self._shared}
             for name, part in replicated.items()
             if isinstance(part, parts.Module)
         }
-        self._parts = {name: replicated[name] for name in (*self._keys, *self._optimizers)}
         self._affordable_s = time.monotonic() + processor.replacement  # Its state has just been compared.
 
     @property
@@ -59,16 +58,16 @@ class Comparison:
         if self._alone:
             return ()
         digest = xxhash.xxh3_64()
-        for tensor in self._tensors(states or {name: part.state() for name, part in self._parts.items()}):
-            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided:
-                digest.update(raw_bytes(tensor).cpu().numpy())  # type: ignore[arg-type]
+        for tensor in self._tensors(states):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+                digest.update(host_bytes(tensor))
         return (digest.intdigest(),)
 
-    def _tensors(self, states: Mapping[str, Any]) -> Iterator[object]:
-        for name, keys in self._keys.items():
-            yield from map(states[name].get, keys)
+    def _tensors(self, states: Mapping[str, Any] | None) -> Iterator[Any]:
+        for name, weights in self._weights.items():
+            yield from map(states[name].get, weights) if states else weights.values()
         for name, optimizer in self._optimizers.items():
-            by_index = states[name].get("state", {})
+            by_index = (states[name] if states else optimizer.state()).get("state", {})
             for index, parameter in enumerate(optimizer.parameters()):
-                if id(parameter) in self._shared and isinstance(entries := by_index.get(index), Mapping):
+                if id(parameter) in self._shared and isinstance(entries := by_index.get(index), dict):
                     yield from (entries[key] for key in sorted(entries, key=str))

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import ctypes
 import datetime
 import decimal
 import fractions
@@ -43,9 +44,14 @@ class Packed:
 
     def cloned(self, spent: "Packed | None" = None) -> "Packed":
         """In host memory; that of `spent` if it fits, as fresh pages cost more than the copying."""
-        if spent and [spec_of(tensor)[:3] for tensor in spent.large] == [spec_of(tensor)[:3] for tensor in self.large]:
-            return replace(self, large=[old.copy_(new) for old, new in zip(spent.large, self.large, strict=True)])
+        if spent and self.large and list(map(_form, spent.large)) == list(map(_form, self.large)):
+            torch._foreach_copy_(list(spent.large), list(self.large))
+            return replace(self, large=spent.large)
         return replace(self, large=[tensor.to("cpu", copy=True) for tensor in self.large])
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return (tensor.dtype, tensor.shape) if tensor.is_contiguous() else spec_of(tensor)[:3]
 
 
 def pack(value: object, *, small_bytes: float = SMALL_BYTES) -> Packed:
@@ -111,6 +117,13 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_contiguous():
         tensor = tensor.permute(spec_of(tensor)[2]).contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def host_bytes(tensor: torch.Tensor) -> Any:
+    """A buffer that is valid while the tensor is. Views cost more than hashing a small tensor does."""
+    if tensor.is_cpu and tensor.is_contiguous():
+        return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return raw_bytes(tensor).cpu().numpy()
 
 
 def _small_tensor(offset: int, spec: Spec) -> None:

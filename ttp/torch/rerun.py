@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ttp.errors import FaultKind, TtpError
 from ttp.processor import Processor, RebuildContext
-from ttp.torch.packing import raw_bytes
+from ttp.torch.packing import host_bytes
 from ttp.torch.pending import Pending
 from ttp.torch.work import Call, StableWork
 
@@ -115,7 +115,7 @@ def _clone(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _meaning(tensor: torch.Tensor) -> bytes:
     """Objects travel as pickles, padded with whatever was in memory. This finds the end without loading one."""
-    data = raw_bytes(tensor).cpu().numpy().tobytes()
+    data = bytes(host_bytes(tensor))
     if tensor.dtype is torch.uint8 and data.startswith(b"\x80"):
         with contextlib.suppress(ValueError):
             return data[: max(position or 0 for _, _, position in pickletools.genops(data))]
