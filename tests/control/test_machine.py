@@ -257,3 +257,46 @@ def test_a_rank_that_is_killed_once_its_script_has_ended_is_no_failure():
     for rank in (0, 1, 3):
         cluster.say(rank, Goodbye(7))
     assert (cluster.outcome, cluster.reports) == (Outcome(), [])
+
+
+@pytest.mark.parametrize("action", [Action.STOP, Action.REBUILD])
+def test_corruption_that_a_handler_meets_is_believed_though_its_rank_then_dies(action):
+    cluster = Cluster(can_reload=True, saved=[2])
+    cluster.say(0, Fault(7, "MemoryError"))
+    cluster.settle(until=lambda: cluster.queues[1] and cluster.queues[1][0][1].actions[0] is action)
+    _, order = cluster.queues[1].pop(0)
+    cluster.say(1, Reply(order.number, Fault(7, "StateCorrupted", kind=FaultKind.STATE_CORRUPTED)))
+    if action is Action.REBUILD:
+        cluster.kill(1)
+    cluster.settle()
+    assert [(report.strategy, report.step) for report in cluster.reports] == [("reload", 2)]
+
+
+def test_live_state_is_saved_again_if_its_checkpoint_proves_damaged():
+    cluster = Cluster(can_reload=True, saved=[2], strategies=("reload",))
+    cluster.say(0, Fault(7, "MemoryError"))
+    cluster.settle(until=lambda: cluster.queues[1] and Action.RELOAD in cluster.queues[1][0][1].actions)
+    _, order = cluster.queues[1][0]
+    for queue in cluster.queues.values():
+        queue.clear()
+    cluster.say(1, Reply(order.number, Fault(7, "a file is missing", kind=FaultKind.BAD_CHECKPOINT)))
+    cluster.settle()
+    assert ([report.step for report in cluster.reports], cluster.log.count((0, Action.SAVE))) == ([7], 2)
+
+
+def test_a_preempted_jobs_save_may_take_any_time():
+    cluster = Cluster(phase_timeout_s=10)
+    cluster.handle(StopRequest("preempted", 15))
+    cluster.settle(until=lambda: cluster.queues[0] and Action.SAVE in cluster.queues[0][0][1].actions)
+    cluster.wait(100)
+    cluster.settle()
+    assert cluster.outcome == Outcome("preempted", saved_step=7, requeue=True)
+
+
+def test_the_same_error_after_the_update_is_forgiven_after_a_day():
+    cluster = Cluster(heartbeat_s=10**5, silence_timeout_s=10**6, checkpoint_s=0)
+    for _ in range(5):
+        cluster.say(0, Fault(6, "OSError: the log server is down", location="train.py:9"))
+        cluster.settle()
+        cluster.now += 90_000
+    assert [report.recovered for report in cluster.reports] == [True] * 5

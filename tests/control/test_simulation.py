@@ -41,6 +41,8 @@ def overlook_corruption(state, incident, rank, held):
         ("ttp.core.planner.vote", lambda layout, checksums: set()),
         ("ttp.core.findings.note_holdings", overlook_corruption),
         ("ttp.core.ladder.plan_save", lambda survey: planner.NoPlan("")),
+        ("ttp.core.recovery.Recovery._check_restored", lambda self: None),
+        ("ttp.core.ladder.Ladder._save", lambda self: None),
         ("ttp.core.silence.Silence.set_clock", lambda self, now: setattr(self._state, "now_s", now)),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 from cluster import Cluster
 
 from ttp.core.events import Pulse, Tick
-from ttp.core.messages import Traced, Wait
+from ttp.core.messages import Goodbye, Traced, Wait
 from ttp.core.words import name_ranks
 
 
@@ -112,3 +112,21 @@ def test_a_straggler_is_named_once_if_it_is_slow_for_long(factor, seconds, named
 def test_lists_of_ranks_stay_short():
     assert [name_ranks([2]), name_ranks([7, 0, 1, 2])] == ["rank 2", "ranks 0-2, 7"]
     assert name_ranks(range(0, 4000, 2)).endswith("12, 14 and 1992 more")
+
+
+def test_a_waiting_rank_that_is_slow_to_answer_is_not_blamed():
+    cluster = Cluster(hang_timeout_s=8)
+    cluster.beats = dict.fromkeys((0, 1, 3), waiting())
+    cluster.wait(7.5)
+    cluster.silent = {3}
+    cluster.wait(2)
+    assert replaced(cluster) == [2]
+
+
+def test_waiting_for_a_rank_whose_script_has_ended_saves_and_stops():
+    cluster = Cluster(hang_timeout_s=4)
+    cluster.say(2, Goodbye(7))
+    cluster.beats = dict.fromkeys((0, 1, 3), waiting())
+    cluster.wait(4)
+    cluster.settle()
+    assert ("rank 2 " in cluster.outcome.failure, cluster.outcome.saved_step) == (True, 7)

@@ -7,6 +7,8 @@ import pytest
 from filelock import FileLock
 from processes import BIN, ROOT, SCRIPTS, Command, start_ttp
 
+from ttp.faults.spec import parse
+
 RIG = SCRIPTS / "rig.py"
 FORKING_TORCHRUN = ROOT / "benchmarks" / "forking_torchrun.py"  # starts sooner
 
@@ -55,7 +57,8 @@ class Rig:
         """Asserts that every fault fired, and that every rank ends with the bits of the reference."""
         result = self.run(*faults, options=f"{options} {limit}", flags=flags, ranks=ranks, inject=inject, env=env)
         assert result.code == 0
-        assert result.output.count(": injecting ") >= len([spec for spec in inject.split(";") if spec.strip()])
+        fired = {int(path.name.partition("-")[0]) for path in result.run_dir.glob("injected/*")}
+        assert fired == set(range(len(parse(inject))))
         assert all((self.directory / f"fired-{number}").exists() for number in range(len(faults)))
         assert self.results(ranks) == self.expected(options, ranks)
         assert all(i["steps_redone"] <= redone and not i["inexact"] for i in result.incidents if i["recovered"])

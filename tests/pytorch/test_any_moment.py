@@ -18,14 +18,15 @@ def test_survivors_outlive_a_loss_in_set_up_and_in_each_phase_of_a_recovery(rig)
 
 def test_a_set_up_that_cannot_be_repeated_alike_starts_all_ranks_again(tmp_path):
     script = """
-        import torch, ttp.torch
+        import os, torch, ttp.torch
         job = ttp.torch.init()
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))  # Its weights are not seeded.
-        job.protect(model=model)
+        shared = ["settings", os.urandom(4).hex()]
+        torch.distributed.broadcast_object_list(shared)
+        job.protect(counts={})
         for step in job.steps(2):
             with step:
                 pass
-        print("sum", model.module.weight.sum().item())
+        print("sum", shared)
     """
     result = run_ttp(tmp_path, "--inject=kill at set-up when rank=0", write(tmp_path, script), ranks=2)
     assert (result.code, "all ranks started again" in result.output) == (0, True)
@@ -36,6 +37,22 @@ def test_faults_between_steps_and_in_the_export_lose_no_step(rig):
     result = rig.run_exactly("lose:0:5:between", "oom:2:8:between", "kill:0:12:results")
     expected = [("replace", 6), ("replace", 9), ("reload", 12)]
     assert [(incident["strategy"], incident["step"]) for incident in result.incidents] == expected
+
+
+def test_an_error_that_meets_each_replacement_between_steps_ends_the_job(tmp_path):
+    script = """
+        import ttp.torch
+        job = ttp.torch.init()
+        job.protect(counts={})
+        for step in job.steps(9):
+            if (job.rank, step.index) == (1, 4):
+                raise ConnectionError("the data server is down")
+            with step:
+                pass
+    """
+    result = run_ttp(tmp_path, write(tmp_path, script), ranks=2)
+    assert (result.code, result.checkpoints) == (1, ["step-000000004"])
+    assert "3 processes in a row have failed as rank 1" in result.output
 
 
 def test_a_script_may_end_with_os_exit(rig):

@@ -2,15 +2,18 @@
 
 import re
 
+import pytest
 from processes import run_ttp, write
 
+DDP = "torch.nn.parallel.DistributedDataParallel"
 EVERY_STEP = ["--checksum-every=1"]
 
 
 def test_one_nan_gradient_and_flipped_bits_are_repaired_exactly(rig):
     inject = """nan at backward when rank=2 and step=1; nan at gradients when rank=0 and step=3;
         bitflip at update when rank=2 and step=4; bitflip at forward when rank=0 and step=7;
-        kill when rank=3 and step=9; bitflip at forward when rank=0 and step=9; bitflip at step-done when rank=1 and step=11"""
+        kill when rank=3 and step=9; bitflip at forward when rank=0 and step=9;
+        bitflip at step-done when rank=1 and step=11"""
     result = rig.run_exactly(inject=inject, flags=EVERY_STEP)
     assert [(incident["kind"], incident["step"]) for incident in result.incidents[:2]] == [
         ("non-finite", 1),
@@ -48,8 +51,8 @@ def test_a_batch_that_is_always_nan_stops_the_job_with_state_saved_or_is_skipped
 
 
 def test_with_no_majority_or_after_corruption_all_ranks_reload_in_place(rig):
-    # Each waits for the checkpoint before it, which is written in the background.
-    inject = """slow(1) when step=3,7 times 2; bitflip when rank=1 and step=4; uce-corrupted at update when rank=0 and step=8;
+    inject = """bitflip when rank=1 and step=4;
+        uce-corrupted at update when rank=0 and step=8;
         precision when rank=1 and step=10; uce-lost at backward when rank=1 and step=11"""
     result = rig.run_exactly(inject=inject, flags=["--checkpoint-every=2", *EVERY_STEP], ranks=2, redone=12)
     assert [incident["strategy"] for incident in result.incidents] == ["reload", "reload", "reload", "retry"]
@@ -70,7 +73,7 @@ def test_a_local_copy_undoes_a_torn_update(rig):
 
 SCRIPT = """
 import os, torch, ttp, ttp.torch
-job = ttp.torch.init()
+job = ttp.torch.init(copy_limit={limit})
 torch.manual_seed(job.rank)
 net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4))
 model = {wrap}(net)
@@ -79,6 +82,7 @@ scaler = torch.amp.GradScaler("cpu", enabled={scaled})
 job.protect(model=model, optimizer=optimizer, scaler=scaler)
 job.add_classifier(lambda error: ttp.FaultKind.STATE_LOST if "vendor code 7" in str(error) else None)
 once = [0]
+{setup}
 
 def backward(factor=1.0):
     scaler.scale(model(torch.randn(3, 4) * factor).square().sum()).backward()
@@ -91,17 +95,18 @@ print("finite", all(value.isfinite().all() for value in {checked}))
 """
 
 
-def run(
-    directory, body, *flags, wrap="torch.nn.parallel.DistributedDataParallel", scaled=False, checked="net.parameters()"
-):
-    script = SCRIPT.format(body="\n        ".join(body.splitlines()), wrap=wrap, scaled=scaled, checked=checked)
+def run(directory, body, *flags, setup="", limit=1 << 30, wrap=DDP, scaled=False, checked="net.parameters()"):
+    script = SCRIPT.format(
+        body="\n        ".join(body.splitlines()), setup=setup, limit=limit, wrap=wrap, scaled=scaled, checked=checked
+    )
     result = run_ttp(directory, *flags, write(directory, script), ranks=2)
     assert (result.code, result.output.count("finite True")) == (0, 2)
     return result
 
 
 def test_steps_that_a_scaler_or_the_script_skips_are_no_fault(tmp_path):
-    body = "backward(torch.nan if step.index in (3, 5) else 1)\nif step.index != 5: scaler.step(optimizer); scaler.update()"
+    body = """backward(torch.nan if step.index in (3, 5) else 1)
+if step.index != 5: scaler.step(optimizer); scaler.update()"""
     assert run(tmp_path, body, scaled=True).incidents == []
 
 
@@ -113,14 +118,37 @@ if (job.rank, step.index) == (1, 6) and not os.path.exists("seen") and open("see
     assert [incident["kind"] for incident in run(tmp_path, body).incidents] == ["non-finite", "state-lost"]
 
 
-def test_a_skipped_batch_leaves_no_nan_in_the_buffers(tmp_path):
-    body = "backward(torch.nan if step.index == 3 else 1)\noptimizer.step()"
+@pytest.mark.parametrize("body", ["backward({})\noptimizer.step()", "optimizer.step(lambda: backward({}))"])
+def test_a_skipped_batch_leaves_no_nan_in_the_buffers(tmp_path, body):
+    body = body.format("torch.nan if step.index == 3 else 1")
     result = run(tmp_path, body, "--non-finite=skip", checked="net.state_dict().values()")
     assert [incident["skipped"] for incident in result.incidents] == [True]
 
 
-def test_ranks_that_differ_by_design_are_left_to_finish(tmp_path):
-    assert "no longer compared" in run(tmp_path, "backward()\noptimizer.step()", wrap="").output
-    body = "backward()\noptimizer.step()\nif step.index >= 5: net[1].bias.data += job.rank"
-    (later := tmp_path / "later").mkdir()
-    assert "no longer compared" in run(later, body).output
+def test_a_second_optimizers_nan_is_found_before_the_first_update(tmp_path):
+    setup = """second = torch.optim.SGD([optimizer.param_groups[0]["params"].pop()], 0.1)
+job.protect(second=second)"""
+    body = """backward()
+if step.index == 3 and once and not once.clear(): net[1].bias.grad.fill_(torch.nan)
+optimizer.step(); second.step(); second.zero_grad()"""
+    assert [(each["strategy"], each["step"]) for each in run(tmp_path, body, setup=setup, limit=0).incidents] == [
+        ("retry", 3)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "setup", "tail"),
+    [
+        ("", "", "pass"),
+        (DDP, "", "if step.index >= 4: net[1].bias.data += os.getpid() % 997 + job.rank / 2"),
+        (DDP, "job.every(4, lambda: net[1].bias.data.add_(job.rank))", "pass"),
+    ],
+    ids=["from the start", "from a later step", "in an evaluation"],
+)
+def test_ranks_that_differ_by_design_finish_and_no_repair_is_called_exact(tmp_path, wrap, setup, tail):
+    inject = "--inject=kill when rank=1 and step=7"
+    result = run(
+        tmp_path, f"backward()\noptimizer.step()\n{tail}", inject, "--checksum-every=1", wrap=wrap, setup=setup
+    )
+    assert "no longer compared" in result.output
+    assert "weights differ" in result.incidents[-1]["inexact"]

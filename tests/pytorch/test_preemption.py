@@ -102,13 +102,28 @@ def sums(result):
 
 def test_the_scripts_own_handlers_run_and_a_long_evaluation_does_not_hold_up_the_save(tmp_path):
     setup = """signal.signal(signal.SIGTERM, lambda *_: print("own handler", job.rank))
-job.every(3, lambda: (print("evaluating"), time.sleep(600)))"""
+job.every(3, lambda: (model.module.weight.data.fill_(7), print("evaluating"), time.sleep(600)))"""
     with start_ttp(tmp_path, small(tmp_path, setup), ranks=2) as command:
         command.wait_for_output("evaluating", 2)
         command.process.terminate()
         result = command.finish()
     assert (result.code, result.checkpoints) == (REQUEUE, ["step-000000003"])
     assert sorted(re.findall(r"own handler (\d)", result.output)) == ["0", "1"]
+    assert sums(run_ttp(tmp_path, small(tmp_path, steps=3), ranks=2)) != {str(7.0 * 200 * 200)}
+
+
+def test_a_child_that_is_ended_as_soon_as_it_is_forked_does_end(tmp_path):
+    setup = """import multiprocessing
+for _ in range(20):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    child.start(), child.terminate(), child.join()"""
+    assert run_ttp(tmp_path, small(tmp_path, setup), ranks=1).code == 0
+
+
+def test_a_write_that_hangs_holds_up_neither_training_nor_the_end(tmp_path):
+    flags = ["--checkpoint-every=2", "--inject=hang at save"]
+    result = run_ttp(tmp_path, *flags, small(tmp_path), ranks=1, env={"TTP_PHASE_TIMEOUT": "2"})
+    assert (result.code, result.checkpoints) == (0, ["step-000000008"])
 
 
 def test_a_handler_that_exits_waits_until_the_update_is_whole(tmp_path):

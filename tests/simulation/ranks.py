@@ -18,7 +18,7 @@ from ttp.core.messages import (
 )
 from ttp.errors import FaultKind
 
-GOOD, TORN = "good", "torn"
+GOOD, TORN, GARBLED = "good", "torn", "garbled"
 
 
 class Cut(Exception):
@@ -29,7 +29,7 @@ class Process:
     def __init__(self, world, rank, incarnation):
         self.world, self.rank, self.incarnation = world, rank, incarnation
         self.alive, self.connected, self.in_loop = True, False, False
-        self.frozen = self.hung = self.mute = self.debugged = False
+        self.frozen = self.hung = self.mute = self.debugged = self.garbles = self.quits = False
         self.step, self.label, self.corrupted, self.verified = 0, TORN, False, None
         self.generation = self.running_in = 0  # the newest that it has heard of, and the one that it trains in
         self.stopped = self.unproven = self.skip = self.comparing = False
@@ -106,6 +106,14 @@ class Process:
             try:
                 if self.stopped:
                     raise Cut
+                if self.quits:
+                    world.broken.add(self.running_in)
+                    break
+                if world.errors_between.get(self.rank):
+                    world.errors_between[self.rank] -= 1
+                    self.leaving, self.replaceable = "was outside a step", True
+                    self.fail(FaultKind.OUT_OF_MEMORY)
+                    yield from self.obey()
                 yield from self.train_step() if self.step < world.steps else self.complete()
                 if not self.in_loop:
                     break
@@ -302,5 +310,7 @@ class Process:
         elif sources:
             self.step, self.label = arrived[sources[0]]
             world.check_donor(sources[0], self.step, self.label, order)
+            if self.garbles:
+                self.garbles, self.label = False, GARBLED
         self.verified = None
         self.reply(order, checksums=self.checksums(self.step, self.label) if sources or reloading else None)

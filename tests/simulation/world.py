@@ -8,7 +8,7 @@ import heapq
 import itertools
 import random
 
-from simulation.ranks import GOOD, TORN, Process
+from simulation.ranks import GARBLED, GOOD, TORN, Process
 from ttp.core.events import Answer, FromRank, Pulse, Send, Tick
 from ttp.core.incident import IncidentReport
 from ttp.core.machine import Job
@@ -33,6 +33,7 @@ from ttp.errors import FaultKind
 TIME_LIMIT_S = 3000
 HARMLESS = {"suspend": 1, "hold_gil": 1, "debug": 1}
 HARMFUL = {"kill": 8, "raise": 10, "freeze": 2, "hang": 2, "flip": 3, "damage": 1, "fill_disk": 1, "preempt": 1}
+HARMFUL |= {"garble": 2, "error_between": 2, "quit": 0.3}
 ERRORS = [
     kind for kind in FaultKind if kind not in (FaultKind.NON_FINITE, FaultKind.MISMATCH, FaultKind.BAD_CHECKPOINT)
 ]
@@ -74,7 +75,7 @@ class World:
         self.disk, self.staged, self.disk_full, self.damaged, self.failed_saves = {}, {}, False, False, 0
         self.floor, self._commits = 0, {}  # the step that all ranks have reached
         self.exported, self.reports, self.outcome = set(), [], None
-        self.struck = []
+        self.struck, self.errors_between = [], {}
         self.excuse = ""  # why live state may be given up
         self.poisoned = False  # the controller has been told that every replica may be corrupt
         self.suspended_until, self._tick_s, self.events = 0.0, None, 0
@@ -259,7 +260,7 @@ class World:
         process = self.rng.choice(list(self.current.values()))
         self.log("FAULT", kind, process)
         if kind in HARMFUL:
-            self.struck.append(kind if self.job.stage == "training" else "early")
+            self.struck.append(kind if self.job.stage == "training" or kind == "quit" else "early")
         # With every rank frozen or hung, nobody waits for anybody, and the job is only paused.
         others = [p for p in self.current.values() if p is not process and p.connected and not (p.frozen or p.hung)]
         match kind:
@@ -275,6 +276,12 @@ class World:
                 self.later(300, self.exit, process, -9)
             case "flip" if process.label == GOOD and not process.stopped and self.job.state.verified is not None:
                 process.label = f"flipped {next(self._numbers)}" if self.group.count > 1 else GOOD
+            case "garble":
+                process.garbles = True
+            case "error_between":  # The second kind meets each replacement too.
+                self.errors_between[process.rank] = self.rng.choice([1, 1, 10**6])
+            case "quit":
+                process.quits = True
             case "damage" if self.disk:
                 self.disk[self.rng.choice(list(self.disk))] = "damaged"
                 self.damaged = True
@@ -327,7 +334,7 @@ class World:
             )
 
     def note_holders(self):
-        if self.excuse:
+        if self.excuse or (self.job.stage == "starting" and not self.floor):
             return
         live = [
             p for p in self.current.values() if p.alive and p.label == GOOD and p.step >= self.floor and p.connected
@@ -337,7 +344,7 @@ class World:
             self.excuse = "corruption"
         elif any(p.label not in (GOOD, TORN) for p in self.current.values()):
             self.excuse = "a flipped bit"
-        elif self.disk_full or self.damaged or self.failed_saves > 1:
+        elif self.disk_full or self.damaged or self.failed_saves > (not self.loss):
             self.excuse = "the disk"
         elif self.job.stage != "training" and not any(
             len({self.shard(p.rank) for p in live if p.step == step}) == shards for step in {p.step for p in live}
@@ -346,6 +353,8 @@ class World:
 
     def check_label(self, label, shard, step, use, generation):
         if label.startswith("flipped"):
+            if self.job.state.differing:  # Two flips at one step, either side of a reload, look like design.
+                raise Undetectable
             offers = self.arrived.get((generation, "offers"), {})
             if not any(self.shard(rank) == shard and offer == (step, GOOD) for rank, offer in offers.items()):
                 raise Undetectable
@@ -369,7 +378,9 @@ class World:
             assert order.step >= self.floor, "more than the step in flight is redone"
 
     def resume(self, process, order):
-        assert process.step == order.step and process.label != TORN, f"{process} resumed with {process.label} state"
+        assert process.step == order.step and process.label not in (TORN, GARBLED), (
+            f"{process} resumed with {process.label} state"
+        )
 
     def commit(self, process, key):
         labels = self.arrived[key]
@@ -386,9 +397,11 @@ class World:
         if self.harmless:
             assert not outcome.failure and not self.reports, "a healthy job was disturbed"
         if not outcome.failure:
-            assert self.floor == self.steps and len(self.exported) == self.size, "success was claimed too early"
+            assert "quit" in self.struck or (self.floor == self.steps and len(self.exported) == self.size), (
+                "success was claimed too early"
+            )
             if self.policy.checkpointing and not (self.disk_full or self.damaged or self.loss):
-                assert best == self.steps, "there is no final checkpoint"
+                assert best == self.steps or "quit" in self.struck, "there is no final checkpoint"
             return "finished"
         strategies, simple = self.policy.strategies, not (self.loss or self.policy.budget) and self.bad_batch is None
         replaceable = "reload" in strategies or ("replace" in strategies and self.group.count > 1 and not self.exported)

@@ -8,7 +8,7 @@ import click
 
 from ttp.core.messages import REQUEUE_EXIT_CODE, Outcome
 from ttp.errors import TtpError, UsageError
-from ttp.storage.checkpoints import final_path
+from ttp.storage import checkpoints
 from ttp.storage.run_dir import RunDir
 
 
@@ -23,8 +23,9 @@ def show_failure(outcome: Outcome, run_dir: Path) -> int:
     """Returns the exit code."""
     _show_lines(outcome.traceback)
     say(f"the job stopped: {outcome.failure}")
-    if outcome.saved_step is not None:
-        say(f"the newest checkpoint is {final_path(RunDir(run_dir).checkpoints, outcome.saved_step)}")
+    directory = RunDir(run_dir).checkpoints
+    if saved := checkpoints.steps(directory):
+        say(f"the newest checkpoint is {checkpoints.final_path(directory, saved[-1])}")
         say(f"to resume, run again with --run-dir {run_dir}")
     return REQUEUE_EXIT_CODE if outcome.requeue else 1
 

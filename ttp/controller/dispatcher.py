@@ -1,6 +1,7 @@
 """Feeds events to the core and carries out its commands."""
 
 import asyncio
+import contextlib
 import logging
 import math
 
@@ -125,12 +126,18 @@ class Dispatcher:
                     self._tell_launchers(command)
                     self.outcome.set_result(command)
         deadline = self.job.deadline_s
-        if isinstance(event, Tick) or deadline != (self._timer.when() if self._timer else None):
+        if deadline != (self._timer.when() if self._timer else None):
             if self._timer:
                 self._timer.cancel()
             self._timer = None if deadline is None else loop.call_at(deadline, self._tick)
 
     def _tick(self) -> None:
+        self._timer = None
+        with contextlib.suppress(OSError):  # Every timeout depends on what follows.
+            self._feel_pulses()
+        self.handle(Tick())
+
+    def _feel_pulses(self) -> None:
         """A rank that holds the GIL sends no message, but its gRPC library still pings."""
         overdue = [self._ranks[rank] for rank in self.job.overdue() if rank in self._ranks]
         quiet_s = {
@@ -140,7 +147,6 @@ class Dispatcher:
         for peer in overdue:
             if (age_s := quiet_s.get(peer.address, math.inf)) < 1.25 * PING_S and peer.rank is not None:
                 self.handle(Pulse(peer.rank, peer.incarnation, age_s))
-        self.handle(Tick())
 
     def _admit_launcher(self, peer: Peer, hello: LauncherHello) -> None:
         world_size = len(self.job.state.members)

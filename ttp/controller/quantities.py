@@ -26,7 +26,7 @@ def checksum_every(text: str) -> int | None:
     if text in _OFF:
         return None
     if text == "auto" or re.fullmatch(r"[0-9]{1,12}", text):
-        return 0 if text == "auto" else int(text)
+        return 0 if text == "auto" else int(text) or None
     raise ValueError("give a number of steps, auto, or 0 for never")
 
 

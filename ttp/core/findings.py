@@ -1,5 +1,6 @@
 """What the stopped ranks' answers say about an incident: whose fault it was, and whether going on makes sense."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from ttp.core.calls import mismatch, name_calls
@@ -12,10 +13,17 @@ from ttp.core.strategies import RELOAD, REPLACE, SAVE
 from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
 
+_UNPROVEN_WINDOW_S = 24 * 3600
 
-def distrust(incident: Incident, error: Error) -> None:
-    incident.distrust, incident.written = f"rank {error.rank}'s error may have corrupted every replica", None
-    incident.error = incident.error or error
+
+def distrust(incident: Incident, rank: int | None) -> None:
+    incident.distrust, incident.written = f"rank {rank}'s error may have corrupted every replica", None
+
+
+def note_error(incident: Incident, error: Error) -> None:
+    if error.fault.kind.taints_everyone:
+        distrust(incident, error.rank)
+        incident.error = incident.error or error
 
 
 def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings) -> None:
@@ -24,7 +32,7 @@ def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings
     if held.verified is not None:
         state.note_verified(held.verified)
     if held.corrupted and not incident.distrust:
-        incident.distrust, incident.written = f"rank {rank}'s error may have corrupted every replica", None
+        distrust(incident, rank)
 
 
 def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
@@ -39,12 +47,18 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
     ):
         incident.failures.clear()  # The last attempt worked, and this fault followed on its heels.
         incident.deaths.clear()
+        incident.left.clear()
     for rank, member in enumerate(state.members):
         held = holdings.get(rank, Holdings())
         if member.finished and not (member.done and member.launched):
             incident.give_up(f"rank {rank} had reached the end of its script")
         elif held.leaving and not member.finished and not (held.replaceable and (member.launched or not member.done)):
             incident.give_up(f"rank {rank} {held.leaving}")
+        elif held.leaving and not member.finished:
+            incident.left.add((rank, member.incarnation))
+    for rank, times in Counter(rank for rank, _ in incident.left).most_common(1):
+        if times >= state.policy.max_repeats:
+            incident.give_up(f"{times} processes in a row have failed as rank {rank}")
     waits = {rank: held.stuck_in for rank, held in holdings.items() if held.stuck_in}
     found, incident.cut_calls = mismatch(waits), incident.cut_calls or name_calls(waits)
     error = incident.error
@@ -52,6 +66,8 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
         incident.findings.append(found[1])
     if len({each for ballot in incident.ballots.values() for each in ballot}) > 1:
         _judge_dispute(state, incident, holdings)
+    elif incident.unexplained_mismatches > 1:  # They part within the step, each time that it is run.
+        _stop_comparing(state, incident)
 
 
 def going_in_circles(state: JobState, incident: Incident) -> bool:
@@ -62,8 +78,6 @@ def going_in_circles(state: JobState, incident: Incident) -> bool:
         setbacks.furthest = max(reached, setbacks.furthest)
         if setbacks.count > state.policy.max_repeats:
             incident.give_up(f"{state.policy.max_repeats} reloads have not got the job past step {setbacks.furthest}")
-            if state.dispute:
-                incident.hopeless += ". If the ranks' weights differ on purpose, use --checksum-every=0"
     return bool(incident.hopeless)
 
 
@@ -76,17 +90,17 @@ def note_choice(state: JobState, incident: Incident, choice: Choice, holdings: M
     if name == RELOAD.name:
         incident.reloaded, incident.reached = True, max(incident.reached, state.step)
         if plan.step != incident.written:
-            incident.inexact = ""
+            incident.inexact = state.differing if choice.strategy is RELOAD else ""
         for member in state.members:
             member.done = False
         if state.verified is not None:
             state.verified = plan.step - 1
         return
-    incident.inexact = plan.inexact or incident.inexact
+    incident.inexact = plan.inexact or state.differing * bool(plan.transfers or plan.savers) or incident.inexact
     clean_until = -1 if state.verified is None else state.verified
     if plan.outvoted and clean_until < plan.step - 1:
         incident.inexact = f"{name_ranks(plan.outvoted)} may have given wrong gradients since step {clean_until + 1}"
-    if state.verified is not None and name != SAVE.name:
+    if name != SAVE.name and (state.verified is not None or sum(map(bool, incident.ballots.values())) > 1):
         state.note_verified(plan.step - 1)
 
 
@@ -94,7 +108,7 @@ def note_success(state: JobState, incident: Incident, step: int) -> None:
     """Counts errors whose code was not run again, since going on may be hiding a bug."""
     fault = incident.error.fault if incident.error else None
     if fault and fault.location and (incident.code_skipped or (fault.kind is FaultKind.OTHER and fault.step < step)):
-        state.unproven_errors[fault.location] += 1
+        state.unproven_s.setdefault(fault.location, []).append(state.now_s)
 
 
 def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
@@ -116,6 +130,7 @@ def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int,
             incident.give_up("the retry gave the same. Check the data and the learning rate, or use --non-finite=skip")
     elif fault.kind is FaultKind.MISMATCH and error.raised:
         error = Error(None, fault)
+        incident.unexplained_mismatches += len({each for ballot in incident.ballots.values() for each in ballot}) == 1
     if incident.strategy == SAVE.name:
         incident.save_error = f"saving raised {fault.summary}" if error.raised else fault.summary
         incident.error = incident.error or error
@@ -124,24 +139,31 @@ def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int,
         incident.give_up(state.spend_budget())
     if incident.strategy:
         incident.failures[incident.strategy] += 1
-    if state.unproven_errors[fault.location] + 1 >= max(2, state.policy.max_repeats):
-        incident.give_up("the same error keeps coming back after the update")
+    earlier = [
+        when_s for when_s in state.unproven_s.get(fault.location, ()) if when_s > state.now_s - _UNPROVEN_WINDOW_S
+    ]
+    if len(earlier) + 1 >= state.policy.max_repeats:
+        incident.give_up("the same error keeps coming back, in code that a recovery skips")
 
 
 def _judge_dispute(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
-    """Corruption is neither there from the start nor back, bit for bit, after a reload. Such ranks differ by design."""
+    """Ranks differ by design if they do so from the start, or again at the same step after a reload."""
     best = Ladder(state, incident, holdings).best
     if not (isinstance(best, NoPlan) and best.disputed):
         return
-    dispute = frozenset(each for ballot in incident.ballots.values() for each in ballot)
-    if state.verified is None or dispute == state.dispute:
-        state.comparing = False
-        incident.inexact = "the ranks' weights differ by design, so a repair from a replica would not be exact"
+    step = max(each.step for ballot in incident.ballots.values() for each in ballot)
+    if state.verified is None or step == state.disputed:
+        _stop_comparing(state, incident)
+    else:
+        state.disputed, incident.distrust = step, best.reason
+        incident.findings.append(best.reason)
+
+
+def _stop_comparing(state: JobState, incident: Incident) -> None:
+    if state.comparing:
+        state.differing = "the ranks' weights differ, and one rank's stand in for another's"
+        incident.failures.clear()
         state.notify(
             "the ranks' weights or optimizer states differ, and not by accident, so their checksums are no longer "
             "compared. Protect what each rank has for itself with per_rank=True"
         )
-    else:
-        state.dispute = dispute
-        incident.findings.append(best.reason)
-        incident.distrust = best.reason

@@ -111,6 +111,11 @@ class Hangs:
     def _conclude(self, probe: _Probe) -> Hang | None:
         state, self._probe, self._mute = self._state, None, self._mute | probe.awaited
         waits = {rank: beat.wait for rank, beat in probe.answers.items() if beat.wait}
+        # One that is slow to answer is still innocent if it was waiting well after the hang began.
+        began_s = min((waiter.since_s for waiter in self._waiters.values()), default=0) + state.policy.heartbeat_s
+        for rank in self._waiters.keys() - probe.answers.keys():
+            if self._beats_s[rank] > began_s:
+                waits[rank] = self._waiters[rank].wait
         self._waiters = {rank: waiter for rank, waiter in self._waiters.items() if rank in waits}
         due = {rank: waiter for rank, waiter in self._waiters.items() if state.now_s >= self._due_s(waiter)}
         hang = None
@@ -123,6 +128,8 @@ class Hangs:
                 hang = None
                 for waiter in self._waiters.values():
                     waiter.warned = True
+            else:
+                self.excuse(state.now_s)
         self._plan()
         return hang
 
@@ -142,7 +149,7 @@ class Hangs:
                 f"{name_ranks(waiting)} wait in {show(waits[min(overdue)])}",
             )
             text += f", for {waited_s:.1f} s"
-            stacks = {rank: answers[rank].stack for rank in odd}
+            stacks = {rank: answers[rank].stack if rank in answers else "" for rank in odd}
         shown = [(rank, stack) for rank, stack in stacks.items() if stack][:_MAX_STACKS]
         details = "".join(f"Stack of rank {rank} (most recent call last):\n{stack}" for rank, stack in shown)
         return Hang(waited_s, text, details, stuck, min(stacks))

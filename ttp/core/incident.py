@@ -73,6 +73,9 @@ class Incident:
     save_error: str = ""
     failures: Counter[str] = field(default_factory=Counter)
     deaths: Counter[int] = field(default_factory=Counter)
+    left: set[tuple[int, int]] = field(default_factory=set)  # processes that could not train on
+    unexplained_mismatches: int = 0
+    bad_saves: int = 0
     non_finite: Counter[int] = field(default_factory=Counter)  # by step
     cut_calls: str = ""  # the collectives that the survivors were in
     code_skipped: bool = False  # the error came outside a step, and a new process will not go back there

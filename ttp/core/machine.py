@@ -243,7 +243,7 @@ class Job:
         state = self.state
         state.signal = state.signal or request.signal
         if self._startup:
-            self._startup.outcome = Outcome(request.reason, saved_step=max(state.saved, default=None))
+            self._startup.outcome = Outcome(request.reason)
         elif self._training and state.step in state.saved and all(member.done for member in state.members):
             state.end(Outcome(request.reason, saved_step=state.step))  # There is nothing more to save.
         else:

@@ -39,7 +39,7 @@ def send(state: JobState, order: Order, ranks: set[int], plan: Plan) -> None:
             private[move.source].append(move)
             private[move.owner].append(move)
     elif Action.SAVE in order.actions or Action.RENAME in order.actions:
-        order = replace(order, savers=plan.savers, inexact=plan.inexact)
+        order = replace(order, savers=plan.savers, inexact=plan.inexact or state.differing)
         for move in plan.private:
             private[move.source].append(move)
     involved = ranks & (transfers.keys() | private.keys())

@@ -48,6 +48,7 @@ class Recovery:
         self._awaited: set[int] = set()
         self._extensions = 0
         self._closing = False
+        self._outdated = False  # the plan, by a loss while replacements were awaited
 
     @property
     def training(self) -> bool:
@@ -60,8 +61,7 @@ class Recovery:
             self._stop()
         elif self.phase in (STOP, ADVANCE) and not error.may_be_echo and (not suspect or suspect.may_be_echo):
             incident.suspect = error  # Its echo arrived first.
-        if error.fault.kind.taints_everyone:
-            findings.distrust(incident, error)
+        findings.note_error(incident, error)
 
     def on_request(self, request: StopRequest) -> None:
         self.incident.request = self.incident.request or request.reason
@@ -75,7 +75,7 @@ class Recovery:
         self._give_up(f"the replacement for rank {rank} failed in its set-up")
 
     def close_job(self) -> None:
-        """Every script has ended, with no checkpoint of its last step. Their state is saved, and that is no incident."""
+        """Every script has ended, and its last step has no checkpoint. Saving that is no incident."""
         self._closing = True
         self._give_up("the script has ended")
 
@@ -96,8 +96,8 @@ class Recovery:
         self._holdings.pop(lost.rank, None)
         if self.phase in (STOP, ADVANCE):
             self._arrive(lost.rank)
-        elif self.phase is ARRIVAL:
-            self._decide()
+        elif self.phase is ARRIVAL:  # Losses come in bursts, and one new plan will do for all.
+            self._outdated, self.deadline_s = True, state.now_s
         elif self.phase not in (WRITE, PUBLISH) or lost.rank in orders.writers(self._plan):
             self._stop()
 
@@ -117,6 +117,8 @@ class Recovery:
     def on_reply(self, rank: int, reply: Reply) -> None:
         if reply.order != self._order or rank not in self._awaited or self.phase in (ARRIVAL, PROOF):
             return
+        if reply.error:
+            findings.note_error(self.incident, Error(rank, reply.error))
         if self.phase in (STOP, ADVANCE):
             if not reply.holdings:
                 summary = reply.error.summary if reply.error else "no state"
@@ -142,7 +144,9 @@ class Recovery:
         if self.phase is None or self.deadline_s is None or state.now_s < self.deadline_s:
             return
         late, limit = sorted(self._awaited), f"{self._timeout_s(self.phase):g} s"
-        if any(map(excused, late)) and not self.incident.request:
+        if self._outdated:
+            self._decide()
+        elif any(map(excused, late)) and not self.incident.request:
             self.deadline_s = state.now_s + self._timeout_s(self.phase)
         elif self.phase in (STOP, ADVANCE) and self._needs_late_ranks():
             self.deadline_s = state.now_s + self._timeout_s(self.phase)
@@ -158,7 +162,7 @@ class Recovery:
     def await_set_up(self) -> None:
         self.incident.strategy = self.incident.strategy or REPLACE.name
         self._leave_phase()
-        self.phase, self.deadline_s = SET_UP, None
+        self.phase, self.deadline_s, self._outdated = SET_UP, None, False
 
     def after_set_up(self, step: int) -> None:
         self._plan, self.incident.step, self.incident.distrust = Plan(step), step, ""
@@ -193,6 +197,12 @@ class Recovery:
     def _fail(self, error: Error) -> None:
         if error.fault.kind is FaultKind.BAD_CHECKPOINT:
             self._state.forget_saved(self._plan.step)
+            if self.incident.written == self._plan.step:
+                self.incident.written, self.incident.bad_saves = None, self.incident.bad_saves + 1
+                self.incident.failures[SAVE.name], self.incident.save_error = (
+                    self.incident.bad_saves,
+                    error.fault.summary,
+                )
             self._state.notify(f"skipping a checkpoint: {error.fault.summary}")
         else:
             self.incident.suspect = error
@@ -210,11 +220,12 @@ class Recovery:
         self._leave_phase()
         self.phase = phase
         self._awaited = orders.audience(phase.audience, state, self._plan)
-        # A step may take any time.
-        self.deadline_s = None if phase is PROOF else state.now_s + self._timeout_s(phase)
-        if phase is LOAD:
-            # Half-loaded, the ranks would hold states that do not belong together.
-            incident.distrust, self._restored = incident.distrust or "a reload was cut short", {}
+        # A step may take any time, and so may a save that is the last chance.
+        last_chance = incident.request or incident.failures[SAVE.name] + 1 >= SAVE.attempts
+        unlimited = phase is PROOF or (phase in (WRITE, PUBLISH) and last_chance)
+        self.deadline_s, self._outdated = None if unlimited else state.now_s + self._timeout_s(phase), False
+        if phase in (RESTORE, LOAD):
+            self._restored = {}
         if phase is PUBLISH:
             state.unconfirmed.add(self._plan.step)
         if phase is PROOF:
@@ -245,7 +256,7 @@ class Recovery:
         if self.phase is PUBLISH:
             self.incident.written, self.incident.failures[SAVE.name] = self._plan.step, 0
             self._state.note_saved(self._plan.step)
-        if self.phase in (STOP, ADVANCE, PUBLISH):
+        if self.phase in (STOP, ADVANCE, PUBLISH) or self._outdated:
             self._decide()
         elif self._next_phases:
             self._enter(self._next_phases.pop(0))
@@ -254,8 +265,9 @@ class Recovery:
         elif error := self._check_restored():
             self._fail(error)
         else:
-            self.incident.distrust, self.incident.written = "", None
-            self._stop() if self.incident.hopeless else self._enter(PROOF)
+            incident = self.incident
+            incident.distrust, incident.written = "" if self.phase is LOAD else incident.distrust, None
+            self._stop() if incident.hopeless or incident.distrust else self._enter(PROOF)
 
     def _check_restored(self) -> Error | None:
         """What has arrived must equal what its donor had."""
@@ -329,5 +341,4 @@ class Recovery:
         report = incident.report(state.now_s, "" if saved is None else SAVE.name, recovered=False)
         state.commands.append(report)
         failure = "; ".join(dict.fromkeys(filter(None, [report.cause, incident.hopeless, unsaved * (saved is None)])))
-        newest = saved if saved is not None else max(state.saved, default=None)
-        state.end(Outcome(failure, traceback or report.traceback, newest))
+        state.end(Outcome(failure, traceback or report.traceback, saved))

@@ -10,6 +10,7 @@ from ttp.core.checksums import vote
 from ttp.core.messages import Action, Fault, Order, Reply
 from ttp.core.planner import first_savers
 from ttp.core.state import JobState
+from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
 
 
@@ -18,7 +19,7 @@ class _Attempt:
     order: Order
     generation: int
     awaited: set[int]
-    deadline_s: float | None = None  # from the first answer, as the step may be far off
+    deadline_s: float | None = None  # for a warning; it runs from when the step is reached
     checksums: dict[int, tuple[int, ...]] = field(default_factory=dict)
     inexact: str = ""
 
@@ -36,6 +37,7 @@ class Schedule:
         self._lead = 0  # steps of notice that the ranks have proved to need
         self._done: set[int] = set()
         self._final: int | None = None  # the step at which all ranks wait
+        self._final_deadline_s = 0.0
         self._tried: int | None = None
         self._released = False
 
@@ -52,7 +54,7 @@ class Schedule:
         self._follow_generation()
         self._done.add(rank)
         if len(self._done) == len(self._state.members) and not self._released:
-            self._final = step
+            self._final, self._final_deadline_s = step, self._state.now_s + self._state.policy.phase_timeout_s
 
     def on_reply(self, rank: int, reply: Reply) -> Fault | None:
         """Returns the fault if the replicas differ."""
@@ -71,7 +73,6 @@ class Schedule:
             self._lead //= 2
         else:
             attempt.awaited.remove(rank)
-            attempt.deadline_s = attempt.deadline_s or state.now_s + state.policy.phase_timeout_s
             attempt.checksums[rank] = reply.checksums.values if reply.checksums else ()
             attempt.inexact = attempt.inexact or reply.inexact
             if not attempt.awaited and attempt.generation == state.generation:
@@ -84,8 +85,15 @@ class Schedule:
         state, policy, attempt = self._state, self._state.policy, self._attempt
         if self._last_s is None:
             self._last_s = state.now_s
-        if attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
-            self._fail(attempt.order.step, f"it took over {policy.phase_timeout_s:g} s (phase_timeout)")
+        if attempt and attempt.deadline_s is None and state.step >= attempt.order.step:
+            attempt.deadline_s = state.now_s + policy.phase_timeout_s
+        limit = f"{policy.phase_timeout_s:g} s (phase_timeout)"
+        if self._final is not None and self._final != self._tried and state.now_s >= self._final_deadline_s:
+            self._fail(self._final, f"it took over {limit}")  # It is tried again when the script has ended.
+        elif attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
+            attempt.deadline_s = state.now_s + policy.phase_timeout_s
+            waiting = name_ranks(attempt.awaited)
+            state.notify(f"the checkpoint of step {attempt.order.step} still waits for {waiting}, after {limit}")
         elif attempt and self._final is not None and attempt.order.step > self._final:
             self._attempt = None
         if self._attempt or self._released:
@@ -122,7 +130,7 @@ class Schedule:
         state.note_verified(step - 1)
         state.unconfirmed.add(step)
         publisher = attempt.order.savers[0].ranks[0]
-        attempt.order = replace(state.new_order(Action.PUBLISH, step=step), inexact=attempt.inexact)
+        attempt.order = replace(state.new_order(Action.PUBLISH, step=step), inexact=attempt.inexact or state.differing)
         attempt.awaited, attempt.deadline_s = {publisher}, state.now_s + state.policy.phase_timeout_s
         state.send([publisher], attempt.order)
         return None

@@ -1,11 +1,11 @@
 """The job's state that outlasts an incident, and the commands that it has yet to hand out."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from ttp.core.events import Command, Send
-from ttp.core.messages import Action, Checksums, Evict, Notice, Order, Outcome, Replace
+from ttp.core.messages import Action, Evict, Notice, Order, Outcome, Replace
 from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout
 from ttp.core.roster import Member, Status
@@ -31,16 +31,20 @@ class JobState:
     generation: int = 0  # goes up whenever ranks are stopped
     orders: int = 0
     group_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
-    unproven_errors: Counter[str] = field(default_factory=Counter)  # raised by code that was not run again
+    unproven_s: dict[str, list[float]] = field(default_factory=dict)  # when code raised and was not run again
     failures_s: deque[float] = field(default_factory=deque)  # when each was, within the budget's window
     setbacks: Setbacks = field(default_factory=Setbacks)
     verified: int | None = None  # the last step whose gradients came from replicas known to be equal
-    dispute: frozenset[Checksums] = frozenset()  # the last that had no majority
-    comparing: bool = True  # until the ranks prove to differ by design
+    disputed: int | None = None  # the last step at which replicas had no majority
+    differing: str = ""  # set once the ranks prove to differ by design: why no repair or checkpoint is exact
     signal: int = 0  # that has preempted the job
     ended: bool = False
     now_s: float = 0  # leaves out the time for which the whole job was suspended
     commands: list[Command] = field(default_factory=list)
+
+    @property
+    def comparing(self) -> bool:
+        return self.policy.checksum_every is not None and not self.differing
 
     def new_order(self, *actions: Action, step: int = 0) -> Order:
         self.orders += 1
@@ -57,7 +61,7 @@ class JobState:
     def resume_order(self, step: int, *, skip: bool = False) -> Order:
         self.step = step
         every = self.policy.checksum_every if self.comparing else None
-        until = max((each.step for each in self.dispute), default=0)  # to find where it begins, if it comes again
+        until = self.disputed or 0  # to find where it begins, if it comes again
         return replace(self.new_order(Action.RESUME, step=step), checksum_every=every, checksum_until=until, skip=skip)
 
     def send(self, ranks: Iterable[int], order: Order) -> None:

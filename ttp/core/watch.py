@@ -68,6 +68,9 @@ class Watch:
         if hang is None:
             return []
         members = self._state.members
+        if left := [rank for rank in hang.stuck if members[rank].finished]:
+            text = f"rank {left[0]} ended its script while its peers waited for it"
+            return [Error(None, Fault(self._state.step, text, kind=FaultKind.COMMUNICATION), raised=False)]
         if not hang.stuck:
             fault = Fault(self._state.step, hang.text, hang.details, kind=FaultKind.COMMUNICATION)
             return [Error(hang.odd, fault, raised=False)]

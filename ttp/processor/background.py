@@ -32,5 +32,5 @@ class Background:
         self.publishing = publishing
         threading.Thread(target=run, name="ttp-checkpoint", daemon=True).start()
 
-    def wait(self) -> None:
-        self._idle.wait()
+    def wait(self, timeout_s: float) -> None:
+        self._idle.wait(timeout_s)

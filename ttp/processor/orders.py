@@ -67,7 +67,7 @@ class Orders:
     ) -> None:
         self.ended = False
         self.store = self._newest_store = Store(link.first_generation, host, link.send)
-        self.saving = Saving(hello.rank, hello.world_size, handlers, self.send)
+        self.saving = Saving(hello.rank, hello.world_size, handlers, self.send, self.report)
         self._hello, self._link, self._standing = hello, link, standing
         self._handlers, self._activity, self._preemption = handlers, activity, preemption
         self._inbox = Inbox()
@@ -112,8 +112,8 @@ class Orders:
                     return False
         return True
 
-    def wait_to_rejoin(self, timeout_s: float) -> bool:
-        return self._inbox.wait(timeout_s) and self.obey() is Action.REJOIN
+    def wait_to_rejoin(self) -> bool:
+        return self._inbox.wait(_REJOIN_PATIENCE_S) and self.obey() is Action.REJOIN
 
     def obey(self) -> Action:
         """Until an order gives the training thread back."""
@@ -145,7 +145,7 @@ class Orders:
         self._link.close()
         # A thread that is inside gRPC or a framework while the interpreter shuts down can crash it.
         self._reader.join(timeout=5)
-        self.saving.background.wait()
+        self.saving.background.wait(5)
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:
@@ -276,7 +276,7 @@ class Orders:
         order, standing, inexact, checksums = delivery.order, self._standing, "", None
         try:
             if Action.RELOAD in order.actions and self.saving.background.publishing:
-                self.saving.background.wait()  # It may be the one to load.
+                self.saving.background.wait(order.timeout_s / 2)  # It may be the one to load.
             for action in order.actions:
                 if delivery.store is not self._newest_store:
                     return  # A newer stop has made the rest pointless.

@@ -111,9 +111,9 @@ class Processor:
         self._orders.declare(Ready(groups, has_private_state, setup_record, "reload" in self._handlers))
         self.wait_for_verdict()
 
-    def wait_to_rejoin(self, timeout_s: float) -> bool:
+    def wait_to_rejoin(self) -> bool:
         """For set-up code whose connection broke. True once the `rejoin` handler has repeated the set-up so far."""
-        return self._orders.wait_to_rejoin(timeout_s)
+        return self._orders.wait_to_rejoin()
 
     def begin_update(self, *, agreed: bool = False) -> None:
         """Marks the state as torn until `finish_update`. Call it with complete gradients.
@@ -150,7 +150,7 @@ class Processor:
         self._orders.send(Done(self.step))
         with contextlib.suppress(ControllerLost), self.waiting("the end of training"):
             while (action := self._orders.obey()) is Action.SNAPSHOT:
-                self._orders.saving.background.wait()
+                self._orders.saving.background.wait(1)  # If it is still busy, the order comes again.
                 self.between_steps()
             return action is Action.RELEASE
         return True

@@ -12,7 +12,15 @@ from ttp.storage import checkpoints
 
 
 class Saving:
-    def __init__(self, rank: int, world_size: int, handlers: Dispatch, send: Callable[[Reply], None]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        handlers: Dispatch,
+        send: Callable[[Reply], None],
+        report: Callable[[Exception], None],
+    ) -> None:
+        self._report = report
         self.due: Delivery | None = None
         self.background = Background(send)
         self._rank, self._world_size, self._handlers, self._send = rank, world_size, handlers, send
@@ -82,5 +90,7 @@ class Saving:
         try:
             return task()
         except Exception as error:
+            if self._handlers.classify(error).loses_state:
+                self._report(error)
             checkpoints.remove(delivery.staging)
             return Reply(delivery.order.number, self._handlers.describe(error, delivery.order.step))

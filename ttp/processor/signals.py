@@ -18,10 +18,12 @@ class Preemption:
         """While the rank is `delicate`, a handler that exits would tear its state, so it has to wait."""
         self.active = True  # until the job has ended
         self._request, self._delicate = request, delicate
-        self._interruptible = self._received = self._passing_on = False
+        self._interruptible: Callable[[], bool] | None = None
+        self._received = self._passing_on = False
         self._deferred: list[Callable[[], object]] = []
         self._installed: dict[int, tuple[Any, Any]] = {}  # by signal: ours, and the one that it wraps
-        os.register_at_fork(after_in_child=self.uninstall)
+        self._masks: dict[int, set[Any]] = {}
+        os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_child)
 
     def install(self) -> None:
         """Again after the script's set-up, which may have put in handlers of its own."""
@@ -49,13 +51,25 @@ class Preemption:
             self._deferred.pop(0)()
 
     @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self, harmless: Callable[[], bool]) -> Iterator[None]:
         """For long work that is run again after a restart, and that the save should not wait for."""
-        self._interruptible = True
+        self._interruptible = harmless
         try:
             yield
         finally:
-            self._interruptible = False
+            self._interruptible = None
+
+    def _before_fork(self) -> None:
+        """Python drops a signal that reaches a new child while it still has the parent's handlers."""
+        self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTING)
+
+    def _after_fork(self) -> None:
+        if (before := self._masks.pop(threading.get_ident(), None)) is not None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, set(PREEMPTING) - before)
+
+    def _in_child(self) -> None:
+        self.uninstall()
+        self._after_fork()
 
     def _handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
         echo, self._passing_on, self._received = self._passing_on, False, True
@@ -68,6 +82,6 @@ class Preemption:
         elif not self.active and not echo and previous is not signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        if self._interruptible and not self._delicate():
-            self._interruptible = False
+        if self._interruptible and not self._delicate() and self._interruptible():
+            self._interruptible = None
             raise Interrupted("the job was preempted")

@@ -108,8 +108,7 @@ def _cause(failure: Any) -> Exception:
 
 def _keyed_by_name(state: Any, optimizer: parts.Optimizer, protected: Protected) -> Any:
     """The form that torch.distributed.checkpoint.state_dict.get_state_dict gives."""
-    known = {id(p): name for model in protected.models.values() for name, p in model.named_parameters()}
-    names = [known.get(id(parameter), "") for parameter in optimizer.parameters()]
+    names = [protected.parameter_names.get(id(parameter), "") for parameter in optimizer.parameters()]
     if "" in names or len(set(names)) < len(names) or state.keys() != {"state", "param_groups"}:
         return state
     return {

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import xxhash
 
 from ttp.processor import Processor
 from ttp.torch import parts
-from ttp.torch.packing import host_bytes
+from ttp.torch.packing import checksum
 from ttp.torch.protected import Protected
 
 _SHARE_OF_TIME = 0.005
@@ -28,8 +27,16 @@ class Comparison:
         self._optimizers = {name: part for name, part in replicated.items() if isinstance(part, parts.Optimizer)}
         shared = protected.wrappers.parameters() or [p for part in self._optimizers.values() for p in part.parameters()]
         self._shared = set(map(id, shared))
+        by_address = {parameter.data_ptr(): parameter for parameter in shared}
         self._weights = {
-            name: {key: p for key, p in part.target.state_dict(keep_vars=True).items() if id(p) in self._shared}
+            name: {
+                key: by_address[value.data_ptr()]
+                for key, value in part.state().items()
+                if type(value) is torch.Tensor
+                and value.layout is torch.strided
+                and value.numel()
+                and value.data_ptr() in by_address
+            }
             for name, part in replicated.items()
             if isinstance(part, parts.Module)
         }
@@ -42,26 +49,22 @@ class Comparison:
     def is_affordable(self) -> bool:
         return self._standing.checksum_every == 0 and not self._alone and time.monotonic() >= self._affordable_s
 
-    def is_due(self, step: int, *, asked: bool) -> bool:
+    def is_due(self, step: int, *, asked: bool, after_functions: bool) -> bool:
         """The same on all ranks. `asked` says that some rank has found it affordable."""
         every = self._standing.checksum_every
+        if after_functions:  # If they make the ranks differ, that shows now, and is not taken for corruption later.
+            return self.wanted
         return self.wanted and (0 < step <= self._standing.checksum_until or (step % every == 0 if every else asked))
 
     def take(self) -> int:
         began_s = time.monotonic()
-        [checksum] = self.checksums()
+        [value] = self.checksums()
         self._affordable_s = began_s + (time.monotonic() - began_s) / _SHARE_OF_TIME
-        return checksum
+        return value
 
     def checksums(self, states: Mapping[str, Any] | None = None) -> tuple[int, ...]:
         """Of the live state, unless given a copy. There is none if there is no replica to compare with."""
-        if self._alone:
-            return ()
-        digest = xxhash.xxh3_64()
-        for tensor in self._tensors(states):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
-                digest.update(host_bytes(tensor))
-        return (digest.intdigest(),)
+        return () if self._alone else (checksum(self._tensors(states)),)
 
     def _tensors(self, states: Mapping[str, Any] | None) -> Iterator[Any]:
         for name, weights in self._weights.items():

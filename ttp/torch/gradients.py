@@ -1,6 +1,7 @@
 """Keeps non-finite gradients from the weights."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -8,9 +9,15 @@ from torch.optim import Optimizer
 from ttp.torch.protected import Protected
 
 
-def first_non_finite(optimizer: Optimizer, protected: Protected) -> str | None:
+def first_non_finite(optimizers: Sequence[Optimizer], protected: Protected) -> str | None:
     """The name of the first parameter that has one."""
-    pairs = [(p, g) for group in optimizer.param_groups for p in group["params"] if (g := p.grad) is not None]
+    pairs = [
+        (p, g)
+        for each in optimizers
+        for group in each.param_groups
+        for p in group["params"]
+        if (g := p.grad) is not None
+    ]
     gradients = [gradient._values() if gradient.is_sparse else gradient for _, gradient in pairs]
     if not gradients:
         return None
@@ -20,10 +27,7 @@ def first_non_finite(optimizer: Optimizer, protected: Protected) -> str | None:
             return None
         # A norm can overflow though every value is finite.
         spoilt = next((p for (p, _), each in zip(pairs, gradients, strict=True) if not each.isfinite().all()), None)
-    if spoilt is None:
-        return None
-    named = (pair for name, model in protected.models.items() for pair in model.named_parameters(prefix=name))
-    return next((name for name, parameter in named if parameter is spoilt), "a parameter")
+    return None if spoilt is None else protected.parameter_names.get(id(spoilt), "a parameter")
 
 
 def drop_gradients(optimizer: Optimizer) -> None:

@@ -6,6 +6,7 @@ whole. If that includes changing private state, the note is exchanged again at t
 """
 
 import enum
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch.optim import Optimizer
@@ -17,6 +18,7 @@ from ttp.torch.comparison import Comparison
 from ttp.torch.gradients import drop_gradients, first_non_finite
 from ttp.torch.groups import DataPlane
 from ttp.torch.mirror import LASTING, Flag, Mirror, Note
+from ttp.torch.packing import checksum
 from ttp.torch.protected import Protected
 from ttp.torch.tail import Tail, Taint
 from ttp.torch.timeline import Copies, Point, Timeline
@@ -88,6 +90,8 @@ class Guard:
         self.timeline.begin(
             self.step, with_copy=functions_due or bool(self._agreed & (Flag.LEARNING | Flag.NEEDS_COPY))
         )
+        # Weights that they swap through `.data` would look untouched.
+        self._point.updated |= functions_due and self._point.copy is not None
         self.mirror.keep(range(self.step, self.step + 2))
         self._protected.feed.commit()
         if not all(packed.complete for packed in self._point.light.values()) or not self._protected.note_is_complete:
@@ -110,11 +114,11 @@ class Guard:
         if not self._functions_due and self._point.bulk_changed:
             self._known |= Flag.NEEDS_COPY
         self._protected.gradients_carried = optimizer is None
-        spoilt = first_non_finite(optimizer, self._protected) if optimizer and has_gradients else None
-        if spoilt and self._may_skip:
-            self._protected.restore_buffers(self.mirror.notes[self._rank, self.step].blob)
+        spoilt = self._find_spoilt(optimizer) if optimizer and has_gradients else None
         self._note_next(self._protected.note(), unless=Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS)
-        comparing = self.comparison.is_due(self.step, asked=Flag.CHECKSUM_DUE in self._agreed)
+        comparing = self.comparison.is_due(
+            self.step, asked=Flag.CHECKSUM_DUE in self._agreed, after_functions=self._functions_due
+        )
         heard = self._try_exchange(self.comparison.take() if comparing else 0, Flag(Flag.NOT_FINITE * bool(spoilt)))
         if heard is None:
             self._await_verdict()
@@ -129,7 +133,7 @@ class Guard:
 
     def check_late_gradients(self, optimizer: Optimizer) -> None:
         """Those of a second update or of a closure. Only a copy can undo what the step has done so far."""
-        if spoilt := first_non_finite(optimizer, self._protected):
+        if spoilt := self._find_spoilt(optimizer):
             self._refuse_gradients(optimizer, spoilt)
 
     def commit(self) -> None:
@@ -180,6 +184,12 @@ class Guard:
         if committed.bulk_changed or any(p.blob != committed.light[name].blob for name, p in self._point.light.items()):
             self._known |= Flag.GAP_WORKS
 
+    def before_functions(self) -> Callable[[], bool]:
+        """Returns a test of whether the step's start could be saved if they were cut short now."""
+        point = self._point
+        before = None if point.copy else checksum(point.bulk)
+        return lambda: before is None or (point.reachable and checksum(point.bulk) == before)
+
     def after_functions(self) -> None:
         """With no copy, weights that they have written to must be taken as they are now."""
         if not self._point.reachable:
@@ -216,6 +226,16 @@ class Guard:
     def _may_skip(self) -> bool:
         return self._processor.standing.skip_at == self.step
 
+    def _find_spoilt(self, optimizer: Optimizer) -> str | None:
+        protected, optimizers = self._protected, [optimizer]
+        # With no copy, a later update could not be refused. A GradScaler's overflows are its own business.
+        if not (self._point.copy or self.place is Place.AFTER_GATE or protected.scaled):
+            optimizers += [part.target for part in protected.optimizers if part.target is not optimizer]
+        spoilt = first_non_finite(optimizers, protected)
+        if spoilt and self._may_skip:
+            protected.restore_buffers(self.mirror.notes[self._rank, self.step].blob)
+        return spoilt
+
     def _refuse_gradients(self, optimizer: Optimizer | None, spoilt: str | None) -> None:
         if not self._may_skip:
             where = f", first in {spoilt}" if spoilt else " on another rank"
@@ -251,24 +271,24 @@ class Guard:
             self.mirror.distrust(step)
             self._known |= kind | Flag.NEEDS_COPY
 
-    def _exchange(self, step: int, checksum: int = 0, raised: Flag = _NO_FLAGS) -> Flag:
+    def _exchange(self, step: int, replica: int = 0, raised: Flag = _NO_FLAGS) -> Flag:
         learning = self.step < self._learning_until
         # The first comparison tells whether the ranks are replicas at all, so it follows some updates.
         asking = not learning and self.comparison.is_affordable()
         flags = self._known | raised | Flag.LEARNING * learning | Flag.CHECKSUM_DUE * asking
-        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest(), checksum)
+        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest(), replica)
         if Flag.DIVERGED in heard:
             self._protected.diverge()
             notes = self.mirror.notes
             notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
-            heard = self.mirror.exchange(self._plane.world, step, flags, 0, checksum)
+            heard = self.mirror.exchange(self._plane.world, step, flags, 0, replica)
         self._known |= heard & LASTING
         self._agreed = heard
         return heard
 
-    def _try_exchange(self, checksum: int = 0, raised: Flag = _NO_FLAGS) -> Flag | None:
+    def _try_exchange(self, replica: int = 0, raised: Flag = _NO_FLAGS) -> Flag | None:
         try:
-            return self._exchange(self.step + 1, checksum, raised)
+            return self._exchange(self.step + 1, replica, raised)
         except Exception as error:
             self._report(error)
             return None

@@ -78,7 +78,7 @@ class Loop:
 
     def _run_periodic(self, functions: Sequence[Callable[[], object]]) -> None:
         self._activity.phase = _PERIODIC
-        with self._processor.preemption.interruptible():
+        with self._processor.preemption.interruptible(self._guard.before_functions()):
             for function in functions:
                 function()
         self._activity.phase = _BETWEEN
@@ -86,8 +86,10 @@ class Loop:
 
     def _fetch(self, number: int) -> Any:
         before, self._activity.phase = self._activity.phase, _FETCHING
-        batch = self._feed.fetch(number)
-        self._activity.phase = before
+        try:
+            batch = self._feed.fetch(number)
+        finally:
+            self._activity.phase = before
         self._points.after_fetch()
         return batch
 

@@ -11,12 +11,13 @@ import math
 import pathlib
 import pickle
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 SMALL_BYTES = 64 << 10
 
@@ -124,6 +125,15 @@ def host_bytes(tensor: torch.Tensor) -> Any:
     if tensor.is_cpu and tensor.is_contiguous():
         return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     return raw_bytes(tensor).cpu().numpy()
+
+
+def checksum(values: Iterable[Any]) -> int:
+    """Of those that are ordinary tensors."""
+    digest = xxhash.xxh3_64()
+    for value in values:
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
+            digest.update(host_bytes(value))
+    return digest.intdigest()
 
 
 def _small_tensor(offset: int, spec: Spec) -> None:

@@ -5,6 +5,7 @@ If that gives other results than the script has already seen, the controller sta
 """
 
 import contextlib
+import pickle
 import pickletools
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,12 +16,12 @@ from torch.utils import _pytree as pytree
 
 from ttp.errors import FaultKind, TtpError
 from ttp.processor import Processor, RebuildContext
-from ttp.torch.packing import host_bytes
+from ttp.torch.packing import checksum, host_bytes
 from ttp.torch.pending import Pending
 from ttp.torch.work import Call, StableWork
 
 _MAX_HELD_BYTES = 256 << 20
-_PATIENCE_S = 10  # for the controller to see the loss that broke a connection
+_PADDED = ("allgather", "gather", "scatter")  # as they carry objects
 
 
 class Rerun:
@@ -39,7 +40,7 @@ class Rerun:
             action()
         except Exception as error:
             broken = self._processor.classify(error) is FaultKind.COMMUNICATION
-            if not (broken and self._processor.wait_to_rejoin(_PATIENCE_S)):
+            if not (broken and self._processor.wait_to_rejoin()):
                 self.give_up("a collective in its set-up has failed")
                 raise
 
@@ -71,7 +72,7 @@ class _Repeatable(StableWork):
         self._rerun, self._issue = rerun, issue
         self._inputs = _clone(call.args)
         self._work: StableWork | None = None
-        self._seen: list[torch.Tensor] | None = None  # the results that the script was given
+        self._seen: int | None = None  # the checksum of the results that the script was given
         self._issued = False
 
     def issue(self) -> None:
@@ -87,11 +88,11 @@ class _Repeatable(StableWork):
         def finish() -> None:
             assert self._work
             self._work.wait(timeout)
-            outputs = self._work._call.outputs()
-            if self._seen is None:
-                self._seen = list(_clone(tuple(outputs)))
-            elif list(map(_meaning, self._seen)) != list(map(_meaning, outputs)):
-                raise TtpError(f"{self._call.operation} gave another result when its set-up was repeated")
+            call = self._work._call
+            seen = checksum(map(_unpadded, call.outputs()) if call.operation in _PADDED else call.outputs())
+            if self._seen not in (None, seen):
+                raise TtpError(f"{call.operation} gave another result when its set-up was repeated")
+            self._seen = seen
 
         if self._seen is None:
             self._rerun.run(finish)
@@ -113,10 +114,9 @@ def _clone(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args))
 
 
-def _meaning(tensor: torch.Tensor) -> bytes:
-    """Objects travel as pickles, padded with whatever was in memory. This finds the end without loading one."""
-    data = bytes(host_bytes(tensor))
-    if tensor.dtype is torch.uint8 and data.startswith(b"\x80"):
+def _unpadded(tensor: torch.Tensor) -> torch.Tensor:
+    """An object travels as a pickle, padded with whatever was in memory. This finds its end without loading it."""
+    if tensor.dtype is torch.uint8 and tensor.dim() == 1 and tensor[:1].tolist() == [pickle.PROTO[0]]:
         with contextlib.suppress(ValueError):
-            return data[: max(position or 0 for _, _, position in pickletools.genops(data))]
-    return data
+            return tensor[: max(position or 0 for _, _, position in pickletools.genops(bytes(host_bytes(tensor))))]
+    return tensor

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -28,7 +29,8 @@ class Updates:
         self._usual_count = 1
         self._epochs: list[int] = []
         self._stepped_last_time = [False] * len(self._schedulers)
-        self._hooks = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
+        before, after = map(torch.compiler.disable, (self._before, self._after))  # A script may compile its update.
+        self._hooks = [register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)]
 
     @property
     def all_done(self) -> bool:
