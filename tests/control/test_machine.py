@@ -15,6 +15,7 @@ from ttp.core.messages import (
     Lost,
     Outcome,
     Refusal,
+    Reply,
     StopRequest,
 )
 from ttp.core.policy import Budget, Policy
@@ -246,7 +247,7 @@ def test_reloads_that_get_no_further_come_to_an_end():
         cluster.say(0, Fault(9, "bad sums", kind=FaultKind.PRECISION))
         cluster.settle()
     assert [report.strategy for report in cluster.reports] == ["reload"] * 3 + [""]
-    assert "3 reloads have not got the job past step 8" in cluster.outcome.failure
+    assert "3 reloads have got the job no further" in cluster.outcome.failure
     assert (0, Action.SAVE) not in cluster.log
 
 

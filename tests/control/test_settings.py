@@ -56,6 +56,7 @@ def test_bad_settings_name_cause_and_remedy(tmp_path, content, message):
         ({"checkpoint_every": 500}, {"checkpoint_s": 0, "checkpoint_steps": 500}),
         ({"checkpoint_every": "1.5 h"}, {"checkpoint_s": 5400, "checkpoint_steps": 0}),
         ({"checkpoint_every": "0", "checksum_every": "0"}, {"checkpointing": False, "checksum_every": None}),
+        ({"hang_timeout": "5m"}, {"hang_timeout_s": 300}),
         ({"failure_budget": "10/h"}, {"budget": Budget(10, 3600)}),
         ({"failure_budget": "25%/30m"}, {"budget": Budget(2, 1800)}),
         ({"failure_budget": 3}, {"budget": Budget(3, float("inf"))}),

@@ -39,7 +39,7 @@ def test_all_ranks_falling_silent_is_a_pause_even_in_a_collective(controller_too
         cluster.wait(60)
     cluster.silent = {3}  # It is the last to wake.
     cluster.wait(1.5)
-    assert (replaced(cluster), cluster.notices) == ([], [])
+    assert (replaced(cluster), ["a pause" in text for text in cluster.notices]) == ([], [True] * (not controller_too))
 
 
 def test_a_rank_that_only_pings_or_that_gdb_has_stopped_is_left_alone():

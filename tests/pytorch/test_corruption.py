@@ -82,11 +82,14 @@ scaler = torch.amp.GradScaler("cpu", enabled={scaled})
 job.protect(model=model, optimizer=optimizer, scaler=scaler)
 job.add_classifier(lambda error: ttp.FaultKind.STATE_LOST if "vendor code 7" in str(error) else None)
 once = [0]
-{setup}
+
+def drift(*_):
+    net[1].bias.detach().add_(job.rank * (job.step > 3))
 
 def backward(factor=1.0):
     scaler.scale(model(torch.randn(3, 4) * factor).square().sum()).backward()
 
+{setup}
 for step in job.steps(8):
     with step:
         {body}
@@ -142,8 +145,9 @@ optimizer.step(); second.step(); second.zero_grad()"""
         ("", "", "pass"),
         (DDP, "", "if step.index >= 4: net[1].bias.data += os.getpid() % 997 + job.rank / 2"),
         (DDP, "job.every(4, lambda: net[1].bias.data.add_(job.rank))", "pass"),
+        (DDP, "net.register_forward_pre_hook(drift)", "pass"),
     ],
-    ids=["from the start", "from a later step", "in an evaluation"],
+    ids=["from the start", "from a later step", "in an evaluation", "in the forward pass"],
 )
 def test_ranks_that_differ_by_design_finish_and_no_repair_is_called_exact(tmp_path, wrap, setup, tail):
     inject = "--inject=kill when rank=1 and step=7"
@@ -152,3 +156,24 @@ def test_ranks_that_differ_by_design_finish_and_no_repair_is_called_exact(tmp_pa
     )
     assert "no longer compared" in result.output
     assert "weights differ" in result.incidents[-1]["inexact"]
+
+
+def test_weights_too_large_to_copy_may_differ_by_design_too(tmp_path):
+    result = run(tmp_path, "backward()\noptimizer.step()", setup="net.register_forward_pre_hook(drift)", limit=0)
+    assert ("no longer compared" in result.output, result.incidents) == (True, [])
+
+
+def test_gradients_that_the_scripts_hook_mends_are_no_fault_in_a_compiled_update(tmp_path):
+    setup = """def mend(*_):
+    for parameter in net.parameters():
+        parameter.grad.nan_to_num_()
+optimizer.register_step_pre_hook(mend)
+update = torch.compile(lambda: optimizer.step(), backend="eager")"""
+    body = "backward()\nif step.index == 3: net[1].bias.grad.fill_(torch.nan)\nupdate()"
+    assert run(tmp_path, body, setup=setup).incidents == []
+
+
+def test_lost_state_that_is_met_while_writing_is_a_fault(rig):
+    rig.run_exactly(
+        inject="uce-lost at save when step=4; slow when step=4", flags=["--checkpoint-every=4"], ranks=1, redone=9
+    )

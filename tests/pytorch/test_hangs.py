@@ -91,9 +91,13 @@ def test_hangs_are_named_with_phase_and_stack_and_a_declared_phase_is_spared(rig
 
 def test_the_hang_timeout_is_the_groups_and_needs_a_waiting_peer(tmp_path):
     setup = "job.every(4, lambda: time.sleep(4))"
-    result = run_ttp(tmp_path, "--inject=hang when rank=0 and step=2", tiny(tmp_path, setup, timeout=3), ranks=2)
-    assert result.code == 0
-    assert [incident["cause"][:32] for incident in result.incidents] == ["rank 0 hung in the step at step "]
+    inject = "--inject=hang when rank=0 and step=2; hang at repair when rank=2"
+    result = run_ttp(tmp_path, inject, tiny(tmp_path, setup, timeout=3), ranks=3)
+    [incident] = result.incidents
+    assert (result.code, re.findall(r"rank (\d) hung in (.+?) at", incident["cause"])) == (
+        0,
+        [("0", "the step"), ("2", "a recovery")],
+    )
 
 
 def test_a_collective_of_the_wrong_size_is_named(tmp_path):

@@ -112,6 +112,20 @@ job.every(3, lambda: (model.module.weight.data.fill_(7), print("evaluating"), ti
     assert sums(run_ttp(tmp_path, small(tmp_path, steps=3), ranks=2)) != {str(7.0 * 200 * 200)}
 
 
+@pytest.mark.parametrize("export", ["model.module.weight.data.zero_()", "model.half()"])
+def test_an_export_after_a_break_does_not_reach_the_final_checkpoint(tmp_path, export):
+    script = small(tmp_path).read_text().replace("    with step:", "    if step.index == 5: break\n    with step:")
+    first = run_ttp(tmp_path, write(tmp_path, script + export), ranks=2)
+    assert (first.code, first.checkpoints) == (0, ["step-000000005"])
+    assert sums(run_ttp(tmp_path, "script.py", ranks=2)) == sums(first)
+
+
+def test_weights_that_hold_nan_are_not_saved(tmp_path):
+    script = small(tmp_path, body="if step.index == 3: model.module.bias.data.fill_(torch.nan)")
+    result = run_ttp(tmp_path, "--non-finite=allow", script, ranks=1)
+    assert (result.code, result.checkpoints, "model.bias holds NaN" in result.output) == (0, [], True)
+
+
 def test_a_child_that_is_ended_as_soon_as_it_is_forked_does_end(tmp_path):
     setup = """import multiprocessing
 for _ in range(20):

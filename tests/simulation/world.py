@@ -63,7 +63,7 @@ class World:
             silence_timeout_s=4,
             hang_timeout_s=7,
             budget=rng.choice([None] * 9 + [Budget(2, 5)]),
-            skip_non_finite=rng.random() < 0.5,
+            non_finite=rng.choice(["stop", "skip"]),
             checkpoint_steps=(every := rng.choice([0, 1, 2, 3])),
             checkpoint_s=0 if every else rng.choice([0, 0.5, 600]),
             keep_checkpoints=rng.choice([1, 2]),

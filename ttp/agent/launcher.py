@@ -166,6 +166,7 @@ class Launcher:
             return
         self.interrupted, self._stop_signal = True, number
         self._say(f"{number.name}: saving and stopping; Ctrl-C now stops at once", "")
+        self._pool.signal_ranks(signal.SIGCONT)  # A paused job could not save.
         self._send(StopRequest(reason, number * preempting))
         if (limit_s := self._spec.shutdown_timeout_s) is not None:
             late = Outcome(f"{reason}; nothing was saved within {limit_s:g} s (--shutdown-timeout)", requeue=preempting)

@@ -43,9 +43,7 @@ from ttp.faults.spec import parse
 @click.option(
     "--checksum-every", metavar="N", help="Steps between comparisons of the replicas; 0 for none.", show_default="auto"
 )
-@click.option(
-    "--non-finite", metavar="stop|skip", help="If a retry gives non-finite gradients too.", show_default="stop"
-)
+@click.option("--non-finite", metavar="stop|skip|allow", help="For non-finite gradients.", show_default="stop")
 @click.option("--failure-budget", metavar="N/TIME", help="Such as 10/1h, or 25%/30m of the ranks.", show_default="none")
 @click.option(
     "--inject",

@@ -1,4 +1,4 @@
-"""Reads the settings that are more than a number. Each function has its setting's name."""
+"""Reads the settings that are more than a number."""
 
 import re
 
@@ -41,6 +41,11 @@ def failure_budget(text: str, world_size: int = 1) -> Budget | None:
     if seconds and re.fullmatch(f"{_NUMBER}%", amount):
         return Budget(int(float(amount[:-1]) * world_size / 100), seconds)
     raise ValueError("give a count or a share of the ranks and a time, such as 10/1h or 25%/30m, or none")
+
+
+def seconds(value: object) -> object:
+    """Any setting in seconds may be given with a unit."""
+    return (_duration(_plain(value)) or value) if isinstance(value, str) else value
 
 
 def _plain(text: str) -> str:

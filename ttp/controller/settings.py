@@ -1,12 +1,12 @@
 """The controller's one configuration. Flags override the environment, which overrides the file."""
 
 import tomllib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ttp.controller import quantities
@@ -17,7 +17,15 @@ from ttp.core.strategies import STRATEGY_NAMES
 from ttp.errors import UsageError
 from ttp.wire.channel import split_address
 
-Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Seconds = Annotated[float, BeforeValidator(quantities.seconds), Field(gt=0, le=10**7)]
+
+
+def _read_by(reader: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        reader(text)
+        return text
+
+    return AfterValidator(check)
 
 
 class Settings(BaseSettings):
@@ -44,13 +52,17 @@ class Settings(BaseSettings):
         None, description="Seconds that ranks may wait in a collective; by default, the process group's timeout."
     )
     hang_warning: Seconds = Field(Policy.hang_warning_s, description="Seconds of such waiting before a warning.")
-    checkpoint_every: str = Field("10m", description="Steps, or a time such as 90s, 10m or 2h; 0 for no checkpoints.")
-    keep_checkpoints: int = Field(Policy.keep_checkpoints, ge=1, le=10**6, description="Checkpoints to keep.")
-    checksum_every: str = Field("auto", description="Steps between comparisons of the replicas, auto, or 0 for never.")
-    non_finite: Literal["stop", "skip"] = Field(
-        "stop", description="If a retry gives non-finite gradients too: stop or skip."
+    checkpoint_every: Annotated[str, _read_by(quantities.checkpoint_every)] = Field(
+        "10m", description="Steps, or a time such as 90s, 10m or 2h; 0 for no checkpoints."
     )
-    failure_budget: str = Field(
+    keep_checkpoints: int = Field(Policy.keep_checkpoints, ge=1, le=10**6, description="Checkpoints to keep.")
+    checksum_every: Annotated[str, _read_by(quantities.checksum_every)] = Field(
+        "auto", description="Steps between comparisons of the replicas, auto, or 0 for never."
+    )
+    non_finite: Literal["stop", "skip", "allow"] = Field(
+        "stop", description="For non-finite gradients: stop or skip after a retry, or allow."
+    )
+    failure_budget: Annotated[str, _read_by(quantities.failure_budget)] = Field(
         "none", description="Failures allowed in a time, such as 10/1h, or 25%/30m of the ranks."
     )
     max_repeats: int = Field(
@@ -66,12 +78,6 @@ class Settings(BaseSettings):
                 f"a brief delay could evict a healthy rank. Give at least {least:g}, which is three heartbeats or pings"
             )
         return seconds
-
-    @field_validator("checkpoint_every", "checksum_every", "failure_budget")
-    @classmethod
-    def _readable(cls, text: str, field: ValidationInfo) -> str:
-        getattr(quantities, field.field_name or "")(text)
-        return text
 
     @field_validator("strategies", mode="before")
     @classmethod
@@ -106,7 +112,7 @@ class Settings(BaseSettings):
             hang_warning_s=self.hang_warning,
             max_repeats=self.max_repeats,
             budget=quantities.failure_budget(self.failure_budget, self.world_size),
-            skip_non_finite=self.non_finite == "skip",
+            non_finite=self.non_finite,
             checksum_every=quantities.checksum_every(self.checksum_every),
             checkpoint_s=checkpoint_s,
             checkpoint_steps=checkpoint_steps,

@@ -66,8 +66,11 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
         incident.findings.append(found[1])
     if len({each for ballot in incident.ballots.values() for each in ballot}) > 1:
         _judge_dispute(state, incident, holdings)
-    elif incident.unexplained_mismatches > 1:  # They part within the step, each time that it is run.
-        _stop_comparing(state, incident)
+    elif (
+        incident.unexplained_mismatches > 1 and state.comparing
+    ):  # They part within the step, each time that it is run.
+        state.stop_comparing()
+        incident.failures.clear()
 
 
 def going_in_circles(state: JobState, incident: Incident) -> bool:
@@ -77,7 +80,7 @@ def going_in_circles(state: JobState, incident: Incident) -> bool:
         setbacks.count = 1 if reached > setbacks.furthest else setbacks.count + 1
         setbacks.furthest = max(reached, setbacks.furthest)
         if setbacks.count > state.policy.max_repeats:
-            incident.give_up(f"{state.policy.max_repeats} reloads have not got the job past step {setbacks.furthest}")
+            incident.give_up(f"{state.policy.max_repeats} reloads have got the job no further")
     return bool(incident.hopeless)
 
 
@@ -88,6 +91,7 @@ def note_choice(state: JobState, incident: Incident, choice: Choice, holdings: M
     incident.evicted |= any(rank in holdings and not holdings[rank].leaving for rank in choice.renew)
     incident.outvoted.update(plan.outvoted)
     if name == RELOAD.name:
+        incident.reached_unknown |= not incident.reached
         incident.reloaded, incident.reached = True, max(incident.reached, state.step)
         if plan.step != incident.written:
             incident.inexact = state.differing if choice.strategy is RELOAD else ""
@@ -126,7 +130,7 @@ def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int,
     if fault.kind is FaultKind.NON_FINITE:  # By now every rank has them, whichever made them.
         error = Error(None, fault)
         incident.non_finite[fault.step] += 1
-        if incident.non_finite[fault.step] > 1 and not state.policy.skip_non_finite:
+        if incident.non_finite[fault.step] > 1 and state.policy.non_finite == "stop":
             incident.give_up("the retry gave the same. Check the data and the learning rate, or use --non-finite=skip")
     elif fault.kind is FaultKind.MISMATCH and error.raised:
         error = Error(None, fault)
@@ -153,17 +157,8 @@ def _judge_dispute(state: JobState, incident: Incident, holdings: Mapping[int, H
         return
     step = max(each.step for ballot in incident.ballots.values() for each in ballot)
     if state.verified is None or step == state.disputed:
-        _stop_comparing(state, incident)
+        state.stop_comparing()
+        incident.failures.clear()
     else:
         state.disputed, incident.distrust = step, best.reason
         incident.findings.append(best.reason)
-
-
-def _stop_comparing(state: JobState, incident: Incident) -> None:
-    if state.comparing:
-        state.differing = "the ranks' weights differ, and one rank's stand in for another's"
-        incident.failures.clear()
-        state.notify(
-            "the ranks' weights or optimizer states differ, and not by accident, so their checksums are no longer "
-            "compared. Protect what each rank has for itself with per_rank=True"
-        )

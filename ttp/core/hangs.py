@@ -1,6 +1,6 @@
 """Finds the rank that others wait for. The clock runs only while some rank waits in a collective."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ttp.core.calls import odd_call, show
@@ -39,10 +39,11 @@ class _Probe:
 
 
 class Hangs:
-    """Lasts for one generation."""
+    """Lasts for one stretch of training, or for one repair, of which `repairing` has the unfinished ranks."""
 
-    def __init__(self, state: JobState, pulsing: Callable[[int], bool]) -> None:
-        self._pulsing = pulsing
+    def __init__(self, state: JobState, pulsing: Callable[[int], bool], repairing: Set[int] | None = None) -> None:
+        self._pulsing, self.repairing = pulsing, repairing
+        self._calls: dict[int, int] = {}
         self.generation = state.generation
         self.deadline_s: float | None = None
         self._state = state
@@ -54,6 +55,9 @@ class Hangs:
 
     def on_heartbeat(self, rank: int, beat: Heartbeat) -> Hang | None:
         now_s, known = self._state.now_s, self._waiters.get(rank)
+        if self.repairing is not None and self._calls.setdefault(rank, beat.calls) != beat.calls:
+            self._calls[rank] = beat.calls
+            self.excuse(now_s)  # A transfer that is slow but moving is no hang.
         if beat.wait is None:
             self._waiters.pop(rank, None)
         elif known is None or known.wait.serial != beat.wait.serial:
@@ -112,7 +116,8 @@ class Hangs:
         state, self._probe, self._mute = self._state, None, self._mute | probe.awaited
         waits = {rank: beat.wait for rank, beat in probe.answers.items() if beat.wait}
         # One that is slow to answer is still innocent if it was waiting well after the hang began.
-        began_s = min((waiter.since_s for waiter in self._waiters.values()), default=0) + state.policy.heartbeat_s
+        answered = (waiter.since_s for rank, waiter in self._waiters.items() if rank in waits)
+        began_s = min(answered, default=state.now_s) + state.policy.heartbeat_s
         for rank in self._waiters.keys() - probe.answers.keys():
             if self._beats_s[rank] > began_s:
                 waits[rank] = self._waiters[rank].wait
@@ -122,7 +127,10 @@ class Hangs:
         if due:
             waited_s = state.now_s - min(map(self._since_s, due.values()))
             hang = self._diagnose(set(due), waits, probe.answers, waited_s)
-            if not any(waiter.warned for waiter in due.values()):
+            if self.repairing is not None and not hang.stuck:  # Ranks have different parts in a repair.
+                hang = None
+                self.excuse(state.now_s)
+            elif not any(waiter.warned for waiter in due.values()):
                 left_s = min(self._since_s(each) + self._limit_s(each) for each in due.values()) - state.now_s
                 state.notify(f"possible hang: {hang.text}; acting in {max(left_s, 0):.1f} s", hang.details)
                 hang = None
@@ -137,6 +145,8 @@ class Hangs:
         self, overdue: set[int], waits: Mapping[int, Wait], answers: Mapping[int, Heartbeat], waited_s: float
     ) -> Hang:
         involved = self._awaited_by(overdue, waits)
+        if self.repairing is not None:
+            involved = overdue | (involved & self.repairing)
         waiting = {rank: waits[rank] for rank in sorted(involved) if rank in waits}
         stuck = {rank: self._locate(rank, answers.get(rank)) for rank in sorted(involved - waits.keys())}
         if stuck:

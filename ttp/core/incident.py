@@ -24,11 +24,14 @@ class IncidentReport:
     traceback: str = ""
     kind: str = ""  # of the error, if there was one
     skipped: bool = False
+    redone_at_least: bool = False
 
     def line(self) -> str:
         seconds = f"{self.duration_s:.3f} s"
         if self.recovered:
             redone = f"{self.steps_redone} step{'' if self.steps_redone == 1 else 's'} redone"
+            if self.redone_at_least:
+                redone = f"{self.steps_redone} or more steps redone"
             result = f"{self.strategy} took {seconds}, resumed at step {self.step}, {redone}"
             result += ", its update skipped" * self.skipped
         elif self.strategy:
@@ -87,6 +90,7 @@ class Incident:
     skipped: bool = False
     step: int | None = None
     reached: int = 0
+    reached_unknown: bool = False  # all ranks were lost, and the last heartbeat may be behind
     inexact: str = ""
 
     def note_loss(self, lost: Lost, max_repeats: int) -> None:
@@ -135,4 +139,5 @@ class Incident:
             traceback=next(filter(None, stacks), ""),
             kind=self.error.fault.kind if self.error else "",
             skipped=self.skipped,
+            redone_at_least=self.reached_unknown,
         )

@@ -9,6 +9,7 @@ from ttp.core.messages import (
     DISCONNECTED,
     Action,
     Committed,
+    Differing,
     Done,
     Fault,
     Goodbye,
@@ -67,7 +68,7 @@ class Job:
             return None
         silence = self._watch.silence
         due = [self._recovery.deadline_s if self._recovery else None]
-        due += [self._watch.deadline_s] if self._running else []
+        due += [self._watch.deadline_s] if self._running or self._repairing else []
         due += [self._schedule.deadline_s] if self._training else []
         return min([self._scan_s, *(silence.real(each) for each in due if each is not None and not silence.held)])
 
@@ -82,6 +83,10 @@ class Job:
     @property
     def _running(self) -> bool:
         return bool(self._startup) or (self._training and not self._schedule.holding_ranks)
+
+    @property
+    def _repairing(self) -> set[int] | None:
+        return self._recovery.repairing if self._recovery else None
 
     def handle(self, event: Event, now_s: float) -> list[Command]:
         self._watch.silence.set_clock(now_s)
@@ -105,7 +110,7 @@ class Job:
                 self._on_request(event)
             case Tick():
                 self._scan_s = now_s + self.state.policy.heartbeat_s / 2
-                self._act_on(self._watch.on_tick(running=self._running))
+                self._act_on(self._watch.on_tick(running=self._running, repairing=self._repairing))
                 if self._recovery and not self._recovery.closed:
                     self._recovery.on_tick(self._watch.excused)
         self._move_on()
@@ -184,7 +189,9 @@ class Job:
                     state.step = max(state.step, beat.step)
                     if self._recovery:
                         self._recovery.on_progress(rank, beat.step)
-                self._act_on(self._watch.on_heartbeat(rank, beat, running=fresh and self._running))
+                self._act_on(
+                    self._watch.on_heartbeat(rank, beat, running=fresh and self._running, repairing=self._repairing)
+                )
             case Goodbye() if member.status is Status.JOINED and not self._startup:
                 self._recover().on_unfit(rank, Fault(0, "SystemExit before its replacement had begun to train"))
             case Goodbye(step) if not member.finished:
@@ -206,6 +213,8 @@ class Job:
                     self._recovery.on_reply(rank, reply)
             case Committed() as committed if fresh and self._recovery:
                 self._recovery.on_committed(rank, committed)
+            case Differing():
+                state.stop_comparing()
             case Done(step) if fresh:
                 member.done, state.step = True, step
                 self._schedule.on_done(rank, step)

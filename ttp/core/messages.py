@@ -169,9 +169,15 @@ class Heartbeat:
     excused_s: float = 0  # for this long it is in a debugger, or in work that it has declared slow
     work_s: float = 0  # the total of its steps' time, less their waits
     work_steps: int = 0
+    calls: int = 0  # waits begun so far
     probe: int = 0  # the order that asked for it, and for the rest
     phase: str = ""
     stack: str = ""
+
+
+@dataclass(frozen=True)
+class Differing:
+    """The script's own writes have made the replicas differ."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +226,7 @@ class Order:
     checksum_every: int | None = None  # with RESUME: steps, 0 for as often as is cheap, None for never
     checksum_until: int = 0  # with RESUME: at every step up to this one
     skip: bool = False  # with RESUME: if this step's gradients are non-finite again, go on without its update
+    check_gradients: bool = True  # with RESUME
 
 
 @dataclass(frozen=True)
@@ -301,4 +308,4 @@ class Outcome:
     requeue: bool = False
 
 
-RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Done | Goodbye | StopRequest
+RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Differing | Done | Goodbye | StopRequest

@@ -1,6 +1,7 @@
 """The settings that the core's decisions depend on."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ttp.core.strategies import STRATEGY_NAMES
 
@@ -24,7 +25,7 @@ class Policy:
     hang_warning_s: float = 60
     max_repeats: int = 3  # of one fault, with no progress in between
     budget: Budget | None = None
-    skip_non_finite: bool = False
+    non_finite: Literal["stop", "skip", "allow"] = "stop"
     checksum_every: int | None = 0  # steps; 0 for as often as is cheap, None for never
     checkpoint_s: float = 600  # 0 if they go by steps, or if there are none
     checkpoint_steps: int = 0

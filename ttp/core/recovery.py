@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ttp.core import findings, orders
-from ttp.core.checksums import checksums_at, vote
+from ttp.core.audit import Audit
 from ttp.core.incident import Error, Incident
 from ttp.core.ladder import Choice, Ladder
 from ttp.core.messages import Committed, Fault, Holdings, Lost, Outcome, Reply, StopRequest
@@ -39,8 +39,7 @@ class Recovery:
         self.phase: Phase | None = None
         self._state = state
         self._holdings: dict[int, Holdings] = {}
-        self._restored: dict[int, tuple[int, ...]] = {}  # checksums of the planned step, by rank
-        self._disowned: set[int] = set()  # known to hold wrong state, until they are restored
+        self._audit = Audit()
         self._plan = Plan(0)
         self._phase_started_s = state.now_s
         self._next_phases: list[Phase] = []
@@ -53,6 +52,10 @@ class Recovery:
     @property
     def training(self) -> bool:
         return self.phase in (None, PROOF)
+
+    @property
+    def repairing(self) -> set[int] | None:
+        return self._awaited if self.phase in (RESTORE, LOAD) else None
 
     def on_error(self, error: Error) -> None:
         incident, suspect = self.incident, self.incident.suspect
@@ -124,18 +127,15 @@ class Recovery:
                 summary = reply.error.summary if reply.error else "no state"
                 self.on_lost(Lost(rank, self._state.members[rank].incarnation, f"could not stop ({summary})"))
                 return
-            held = reply.holdings
-            if rank in self._disowned:
-                held = replace(held, steps=(), after_gate=None, salvage=None, checksums=())
-            self._holdings[rank] = held
+            held = self._holdings[rank] = self._audit.vet(rank, reply.holdings)
             if reply.error and len(self.incident.findings) < _MAX_FINDINGS:
                 self.incident.findings.append(f"rank {rank} {held.leaving}")
             findings.note_holdings(self._state, self.incident, rank, held)
         elif reply.error:
             self._fail(Error(rank, reply.error))
             return
-        elif reply.checksums:
-            self._restored[rank] = reply.checksums.values
+        elif reply.checksums and self._state.comparing:
+            self._audit.restored[rank] = reply.checksums.values
         self.incident.inexact = self.incident.inexact or reply.inexact
         self._arrive(rank)
 
@@ -225,12 +225,12 @@ class Recovery:
         unlimited = phase is PROOF or (phase in (WRITE, PUBLISH) and last_chance)
         self.deadline_s, self._outdated = None if unlimited else state.now_s + self._timeout_s(phase), False
         if phase in (RESTORE, LOAD):
-            self._restored = {}
+            self._audit.expect(self._plan, incident.ballots if state.comparing else {})
         if phase is PUBLISH:
             state.unconfirmed.add(self._plan.step)
         if phase is PROOF:
             order = state.resume_order(
-                self._plan.step, skip=state.policy.skip_non_finite and self._plan.step in incident.non_finite
+                self._plan.step, skip=state.policy.non_finite == "skip" and self._plan.step in incident.non_finite
             )
         else:
             order = replace(state.new_order(*phase.actions, step=self._plan.step), signal=state.signal)
@@ -270,19 +270,7 @@ class Recovery:
             self._stop() if incident.hopeless or incident.distrust else self._enter(PROOF)
 
     def _check_restored(self) -> Error | None:
-        """What has arrived must equal what its donor had."""
-        wrong = set()
-        if self._state.comparing and self.phase is RESTORE:
-            for move in self._plan.transfers:
-                sent = checksums_at(self.incident.ballots.get(move.source, ()), self._plan.step)[
-                    move.kind : move.kind + 1
-                ]
-                if sent and self._restored.get(move.destination, ())[move.kind : move.kind + 1] != sent:
-                    wrong.add(move.destination)
-        elif self._state.comparing:
-            outvoted = vote(self._state.layout, self._restored)
-            wrong = set(self._restored) if outvoted is None else outvoted
-        self._disowned = wrong
+        wrong = self._audit.conclude(self._state.layout, reloaded=self.phase is LOAD)
         if not wrong:
             return None
         summary = f"rank {min(wrong)} had the wrong checksum after its repair"
@@ -305,7 +293,7 @@ class Recovery:
 
     def _adopt(self, choice: Choice) -> None:
         state, incident, self._plan = self._state, self.incident, choice.plan
-        self._disowned.update(choice.plan.outvoted)
+        self._audit.disown(choice.plan.outvoted)
         findings.note_choice(state, incident, choice, self._holdings)
         for rank in sorted(choice.renew):
             self._holdings.pop(rank, None)
@@ -333,12 +321,22 @@ class Recovery:
             saved = state.step  # The final checkpoint is as good.
         unsaved = f"nothing was saved, as {incident.save_error if isinstance(best, Plan) else best.reason}"
         if self._closing:
-            if saved is None:
-                state.notify(f"the script has ended, and {unsaved}")
+            state.notify(f"the script has ended, and {unsaved if saved is None else f'step {saved} is saved'}")
             state.end(Outcome())
             return
         incident.step = saved
         report = incident.report(state.now_s, "" if saved is None else SAVE.name, recovered=False)
         state.commands.append(report)
-        failure = "; ".join(dict.fromkeys(filter(None, [report.cause, incident.hopeless, unsaved * (saved is None)])))
+        failure = "; ".join(
+            dict.fromkeys(
+                filter(
+                    None,
+                    [
+                        report.cause,
+                        incident.hopeless * (incident.hopeless not in report.cause),
+                        unsaved * (saved is None),
+                    ],
+                )
+            )
+        )
         state.end(Outcome(failure, traceback or report.traceback, saved))

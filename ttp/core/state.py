@@ -62,7 +62,13 @@ class JobState:
         self.step = step
         every = self.policy.checksum_every if self.comparing else None
         until = self.disputed or 0  # to find where it begins, if it comes again
-        return replace(self.new_order(Action.RESUME, step=step), checksum_every=every, checksum_until=until, skip=skip)
+        return replace(
+            self.new_order(Action.RESUME, step=step),
+            checksum_every=every,
+            checksum_until=until,
+            skip=skip,
+            check_gradients=self.policy.non_finite != "allow",
+        )
 
     def send(self, ranks: Iterable[int], order: Order) -> None:
         self.commands.append(Send(tuple(ranks), self.generation, order))
@@ -95,6 +101,14 @@ class JobState:
             return ""
         window = f" in {budget.window_s:g} s" * (budget.window_s < float("inf"))
         return f"the failure budget of {budget.failures}{window} is spent"
+
+    def stop_comparing(self) -> None:
+        if self.comparing:
+            self.differing = "the ranks' weights differ, and one rank's stand in for another's"
+            self.notify(
+                "the ranks' weights or optimizer states seem to differ by design, so they are no longer compared, "
+                "and recoveries will not be exact. Protect what each rank has for itself with per_rank=True"
+            )
 
     def note_saved(self, step: int) -> None:
         self.saved = sorted({*self.saved, step})[-self.policy.keep_checkpoints :]

@@ -1,5 +1,8 @@
 """Turns heartbeats, and the lack of them, into faults."""
 
+import math
+from collections.abc import Set
+
 from ttp.core.hangs import Hang, Hangs
 from ttp.core.incident import Error
 from ttp.core.messages import Fault, Heartbeat, Lost
@@ -17,6 +20,7 @@ class Watch:
         self._state = state
         self._hangs = Hangs(state, self.silence.pulsing)
         self._stragglers = Stragglers(state)
+        self._held_ticks = 0
         self._excused_s: dict[int, float] = {}
 
     @property
@@ -27,41 +31,45 @@ class Watch:
         """Whether the rank is in a debugger, or in work that it has declared slow."""
         return self._state.members[rank].traced or self._excused_s.get(rank, 0) > self._state.now_s
 
-    def on_heartbeat(self, rank: int, beat: Heartbeat, *, running: bool) -> list[Finding]:
-        """`running` says that the ranks are in their scripts, and not held by the controller."""
+    def on_heartbeat(self, rank: int, beat: Heartbeat, *, running: bool, repairing: Set[int] | None) -> list[Finding]:
+        """`running` says that the ranks are in their scripts. In a repair or a reload, `repairing` are not done."""
         state = self._state
         if beat.excused_s or self.excused(rank):
             self._excused_s[rank] = state.now_s + beat.excused_s
         if beat.wait and beat.wait.limit_s and not beat.wait.peers:
             state.group_timeout_s = beat.wait.limit_s
-        if not running:
+        if not running and repairing is None:
             return []
-        self._follow_generation()
+        self._follow(repairing)
         self._hangs.excuse(max(self.silence.woke_s, min(state.now_s, self._excused_s.get(rank, 0))))
         self._stragglers.on_heartbeat(rank, beat)
         return self._blame(self._hangs.on_heartbeat(rank, beat))
 
-    def on_tick(self, *, running: bool) -> list[Finding]:
+    def on_tick(self, *, running: bool, repairing: Set[int] | None) -> list[Finding]:
         state = self._state
         if self.silence.held:
+            self._held_ticks += 1  # and not seconds, as the controller may have been suspended too
+            if self._held_ticks == math.ceil(2 * state.policy.silence_timeout_s / state.policy.heartbeat_s):
+                state.notify("all ranks are silent, which counts as a pause; they go on when they get SIGCONT")
             return []
+        self._held_ticks = 0
         if frozen := self.silence.frozen():
             cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
             return [Lost(rank, state.members[rank].incarnation, cause) for rank in frozen]
-        if not running:
+        if not running and repairing is None:
             self._hangs = Hangs(state, self.silence.pulsing)
             self._stragglers.restart_window()
             return []
-        self._follow_generation()
+        self._follow(repairing)
         traced = any(member.traced for member in state.members)
         self._hangs.excuse(self.silence.woke_s)
         self._hangs.excuse(state.now_s if traced else min(state.now_s, max(self._excused_s.values(), default=0)))
         self._stragglers.on_tick()
         return self._blame(self._hangs.on_tick())
 
-    def _follow_generation(self) -> None:
-        if self._hangs.generation != self._state.generation:
-            self._hangs = Hangs(self._state, self.silence.pulsing)
+    def _follow(self, repairing: Set[int] | None) -> None:
+        if self._hangs.generation != self._state.generation or self._hangs.repairing is not repairing:
+            self._hangs = Hangs(self._state, self.silence.pulsing, repairing)
             self._stragglers.restart_window()
 
     def _blame(self, hang: Hang | None) -> list[Finding]:

@@ -86,7 +86,7 @@ class _Parser:
                 times = None
             else:
                 self._accept("=")
-                number = self._count(word)
+                number = self._count(word, least=word == "times")
                 times, seed = (number, seed) if word == "times" else (times, number)
         return Injection(self._text, failure, point, trigger, seconds, times, seed, self._by_chance)
 

@@ -31,7 +31,7 @@ class Activity:
         self.phase = "set-up"
         self.excused_until_s = 0.0
         self._thread = threading.get_ident()
-        self._serials = itertools.count(1)
+        self._serials, self._calls = itertools.count(1), 0
         self._open: dict[int, tuple[Label, float]] = {}
         self._failed: dict[int, tuple[Label, float]] = {}
         self._step_began_s = self._last_call_s = time.monotonic()
@@ -40,6 +40,7 @@ class Activity:
 
     def begin_wait(self, call: Label) -> int:
         serial, self._last_call_s = next(self._serials), time.monotonic()
+        self._calls = serial
         self._open[serial] = (call, self._last_call_s)
         return serial
 
@@ -68,7 +69,7 @@ class Activity:
     def heartbeat(self, step: int, probe: int = 0) -> Heartbeat:
         frame = sys._current_frames().get(self._thread)
         excused_s = max(self.excused_until_s - time.monotonic(), _DEBUGGER_EXCUSE_S * _in_debugger(frame))
-        beat = Heartbeat(step, _first(self._open.copy()), excused_s, self._work_s, self._work_steps)
+        beat = Heartbeat(step, _first(self._open.copy()), excused_s, self._work_s, self._work_steps, self._calls)
         return replace(beat, probe=probe, phase=self.phase, stack=_stack(frame)) if probe else beat
 
 

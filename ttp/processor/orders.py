@@ -51,6 +51,7 @@ class Standing:
     replaceable: bool = False
     checksum_every: int | None = None
     checksum_until: int = 0
+    check_gradients: bool = True
     skip_at: int | None = None  # the step whose update is to be left out if its gradients are non-finite
 
 
@@ -235,7 +236,7 @@ class Orders:
         self._inbox.put(delivery, supersedes=stopping)
 
     def _answer_stop(self, delivery: Delivery, *, at_gate: bool = False) -> None:
-        standing = self._standing
+        standing, self._activity.phase = self._standing, "a recovery"
         basics = (standing.step, *delivery.basics[1:])
         holdings = Holdings(
             steps=(standing.step,) if standing.intact and not standing.updating else (),
@@ -274,6 +275,7 @@ class Orders:
 
     def _carry_out(self, delivery: Delivery) -> None:
         order, standing, inexact, checksums = delivery.order, self._standing, "", None
+        self._activity.phase = "a recovery"
         try:
             if Action.RELOAD in order.actions and self.saving.background.publishing:
                 self.saving.background.wait(order.timeout_s / 2)  # It may be the one to load.
@@ -333,6 +335,7 @@ class Orders:
         generation = self._resumed_generation = delivery.store.generation
         standing.unproven, standing.checksum_every = generation > 0, order.checksum_every
         standing.checksum_until, standing.skip_at = order.checksum_until, order.step if order.skip else None
+        standing.check_gradients = order.check_gradients
         self._ready, self._activity.phase = None, "training"
         self._activity.resume()
         if self._paused or self._link.welcome.replacement:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from ttp.core.messages import Action, Committed, Done, Goodbye, Hello, Ready, ReplicaGroup, StopRequest
+from ttp.core.messages import Action, Committed, Differing, Done, Goodbye, Hello, Ready, ReplicaGroup, StopRequest
 from ttp.core.replicas import check_groups
 from ttp.errors import ControllerLost, FaultKind, Interrupted, UsageError
 from ttp.faults.injector import Injector
@@ -181,6 +181,11 @@ class Processor:
     def reach(self, point: str) -> None:
         """Marks a point for fault injection."""
         self.injector.reach(point, self.standing.step)
+
+    def report_differing(self) -> None:
+        """Says that the replicas differ by design, so that they are no longer compared. All ranks call it."""
+        self.standing.checksum_every = None
+        self._orders.send(Differing())
 
     def report_fault(self, error: BaseException) -> None:
         """Reports whatever cut the step short, a peer's broken connection included. Then wait for the verdict."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from ttp.errors import UsageError
+from ttp.errors import TtpError, UsageError
 from ttp.torch import parts
 from ttp.torch.packing import Packed, allocate, dumps, loads, pack, spec_of, unpack
 from ttp.torch.protected import Protected
@@ -21,6 +21,7 @@ _STRUCTURE = "ttp-structure"
 
 
 def save(directory: Path, states: Mapping[str, Any], protected: Protected, step: int) -> None:
+    _refuse_nan(states, protected)
     packs = {name: pack(state, small_bytes=-1) for name, state in states.items()}
     plain: dict[str, Any] = {"ttp": {"step": step}}
     for name in packs.keys() & protected.named.keys():
@@ -82,6 +83,15 @@ def _load_replicated(directory: Path, protected: Protected) -> None:
         protected.load_states(states)
     except (RuntimeError, ValueError, KeyError) as error:
         raise UsageError(f"{directory} does not fit this script. {remedy} ({error})") from None
+
+
+def _refuse_nan(states: Mapping[str, Any], protected: Protected) -> None:
+    """Such a checkpoint would be the one to resume from, and would push out the good ones."""
+    for name in states.keys() & protected.models.keys():
+        for key in protected.trained_names[name] & states[name].keys():
+            value = states[name][key]
+            if isinstance(value, torch.Tensor) and value.sum().isnan() and value.isnan().any():
+                raise TtpError(f"{name}.{key} holds NaN, so the state is not worth saving")
 
 
 def _kind(protected: Protected, name: str) -> str:

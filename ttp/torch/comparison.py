@@ -49,10 +49,10 @@ class Comparison:
     def is_affordable(self) -> bool:
         return self._standing.checksum_every == 0 and not self._alone and time.monotonic() >= self._affordable_s
 
-    def is_due(self, step: int, *, asked: bool, after_functions: bool) -> bool:
+    def is_due(self, step: int, *, asked: bool, written: bool) -> bool:
         """The same on all ranks. `asked` says that some rank has found it affordable."""
         every = self._standing.checksum_every
-        if after_functions:  # If they make the ranks differ, that shows now, and is not taken for corruption later.
+        if written:  # If the script's own writes make the ranks differ, that must not be taken for corruption later.
             return self.wanted
         return self.wanted and (0 < step <= self._standing.checksum_until or (step % every == 0 if every else asked))
 

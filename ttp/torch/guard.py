@@ -19,6 +19,7 @@ from ttp.torch.gradients import drop_gradients, first_non_finite
 from ttp.torch.groups import DataPlane
 from ttp.torch.mirror import LASTING, Flag, Mirror, Note
 from ttp.torch.packing import checksum
+from ttp.torch.parting import Parting
 from ttp.torch.protected import Protected
 from ttp.torch.tail import Tail, Taint
 from ttp.torch.timeline import Copies, Point, Timeline
@@ -50,6 +51,7 @@ class Guard:
         self._known = Flag(Flag.NEEDS_COPY * copies.always)  # of the script, from any rank; never forgotten
         self._learning_until = 0
         self._at_commit: Point | None = None
+        self._parting: Parting | None = None
         self._working = self._functions_due = self._salvageable = self._skipped = False
         self._tail = Tail(self._rank, protected, [], self._on_lost_collective)
 
@@ -112,16 +114,17 @@ class Guard:
             raise Interrupted("the step was abandoned")
         self._protected.wrappers.settle()
         if not self._functions_due and self._point.bulk_changed:
-            self._known |= Flag.NEEDS_COPY
+            self._known |= Flag.NEEDS_COPY | Flag.WRITES_WEIGHTS
         self._protected.gradients_carried = optimizer is None
         spoilt = self._find_spoilt(optimizer) if optimizer and has_gradients else None
         self._note_next(self._protected.note(), unless=Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS)
-        comparing = self.comparison.is_due(
-            self.step, asked=Flag.CHECKSUM_DUE in self._agreed, after_functions=self._functions_due
-        )
+        written = self._functions_due or Flag.WRITES_WEIGHTS in self._agreed
+        comparing = self.comparison.is_due(self.step, asked=Flag.CHECKSUM_DUE in self._agreed, written=written)
         heard = self._try_exchange(self.comparison.take() if comparing else 0, Flag(Flag.NOT_FINITE * bool(spoilt)))
         if heard is None:
             self._await_verdict()
+        elif Flag.MISMATCH in heard and written and not self._point.copy:  # A retry could not tell more.
+            self._processor.report_differing()
         elif comparing:
             self._require_agreement(heard, self.step)
         if spoilt or Flag.NOT_FINITE in (heard or _NO_FLAGS):
@@ -200,6 +203,11 @@ class Guard:
         self._exchange(self.step)
         self._processor.finish_update(self.step)
 
+    def leave_early(self) -> None:
+        """The script has left the loop, and may now export. Its state is saved only when it ends."""
+        points = [*self.timeline.points.values(), *filter(None, [self._at_commit])]
+        self._parting = Parting(self._protected, points, self.timeline.copy_limit)
+
     def fail(self, error: BaseException) -> None:
         if self._processor.classify(error).loses_state:
             self.timeline.points.clear()
@@ -211,6 +219,11 @@ class Guard:
         self._plane.interceptor = Tail(self._rank, self._protected, [], lambda error: True)
 
     def holdings(self, seen_by_processor: Holdings) -> Holdings:
+        if self._parting:
+            intact, self._parting = self._parting.undo(), None
+            if not intact:
+                self.timeline.give_up_live_state()
+                self._at_commit = None
         self.advance(leaving=True)  # The loop has already done so on a rank that is still in it.
         points, steps = self.timeline.points, self.timeline.reachable()
         return replace(
@@ -227,6 +240,8 @@ class Guard:
         return self._processor.standing.skip_at == self.step
 
     def _find_spoilt(self, optimizer: Optimizer) -> str | None:
+        if not self._processor.standing.check_gradients:
+            return None
         protected, optimizers = self._protected, [optimizer]
         # With no copy, a later update could not be refused. A GradScaler's overflows are its own business.
         if not (self._point.copy or self.place is Place.AFTER_GATE or protected.scaled):

@@ -74,10 +74,11 @@ class Points:
         self._poisoning = True
 
     def _flip_a_bit(self) -> None:
-        """In a value's lowest byte, where training would never show it."""
-        rng = random.Random(f"{self._step()}-{torch.distributed.get_rank()}")
-        parameter = rng.choice(self._trained()).data
-        raw_bytes(parameter)[rng.randrange(parameter.numel()) * parameter.element_size()] ^= 1 << rng.randrange(8)
+        """One that changes a weight by a few percent: too little to show in the loss, too much to round away."""
+        parameter = random.Random(f"{self._step()}-{torch.distributed.get_rank()}").choice(self._trained()).data
+        values = raw_bytes(parameter).view(parameter.dtype)
+        size = parameter.element_size()
+        raw_bytes(parameter)[int(values.abs().argmax()) * size + max(size - 2, 0)] ^= 4
 
     def _scribble(self) -> None:
         for parameter in self._trained():

@@ -112,6 +112,8 @@ class Job:
         _require_count("job.steps's total", total, 0)
         _require_count("accumulate", accumulate, 1)
         self._started = True
+        if self.step > total and self.rank == 0:
+            print(f"ttp: the checkpoint is at step {self.step}, past job.steps's total of {total}", file=sys.stderr)
         processor, plane, wrappers = self._processor, self._plane, self._wrappers
         named = self._replicated | self._per_rank
         wrappers.end_setup({id(part.target) for part in named.values()})

@@ -1,5 +1,6 @@
 """The training loop behind `Job.steps`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,10 @@ class Loop:
                 yield step
                 if not step._entered:
                     raise UsageError(f"step {index} was never entered. Put its work, or `pass`, under `with step:`.")
+        except GeneratorExit:
+            if not sys.is_finalizing():
+                guard.leave_early()
+            raise
         finally:
             self._activity.phase = _AFTERWARDS
             self._updates.close()

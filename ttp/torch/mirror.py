@@ -30,10 +30,11 @@ class Flag(enum.IntFlag):
     CHECKSUM_DUE = 64  # at the next gate
     MISMATCH = 128  # the checksums differ
     NOT_FINITE = 256  # some rank's gradients
+    WRITES_WEIGHTS = 512  # the script does, before the gate
 
 
 # These describe the script, and hold for the rest of the job.
-LASTING = Flag.NEEDS_COPY | Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS | Flag.GAP_WORKS
+LASTING = Flag.NEEDS_COPY | Flag.TAIL_DRIFTS | Flag.GAP_DRIFTS | Flag.GAP_WORKS | Flag.WRITES_WEIGHTS
 
 
 @dataclass(frozen=True)

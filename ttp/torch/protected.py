@@ -33,6 +33,9 @@ class Protected:
         self.models = {name: part.target for name, part in self.named.items() if isinstance(part, parts.Module)}
         self.optimizers = [part for part in self.named.values() if isinstance(part, parts.Optimizer)]
         self.parameter_names = {id(p): name for model in self.models.values() for name, p in model.named_parameters()}
+        self.trained_names = {
+            name: {key for key, p in model.named_parameters() if p.requires_grad} for name, model in self.models.items()
+        }
         self.scaled = any(isinstance(part, parts.Scaler) and part.target.is_enabled() for part in self.named.values())
         self.open_ended = any(part.open_ended for part in self.named.values())
         self.gradients_carried = False  # the last step made no update, so the next may add to its gradients

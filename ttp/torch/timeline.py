@@ -40,7 +40,7 @@ class Point:
 class Timeline:
     def __init__(self, protected: Protected, copies: Copies) -> None:
         self.points: dict[int, Point] = {}
-        self._protected, self._copy_limit = protected, math.inf if copies.always else copies.limit
+        self._protected, self.copy_limit = protected, math.inf if copies.always else copies.limit
 
     def take_point(self, inexact: str = "") -> Point:
         light = self._protected.light()
@@ -54,6 +54,10 @@ class Timeline:
         point = self.points[step]
         point.versions, point.inexact = versions(point.bulk), inexact
 
+    def give_up_live_state(self) -> None:
+        for point in self.points.values():
+            point.updated = True
+
     def _keep_only(self, step: int) -> None:
         self.points = {step: self.points[step]}
 
@@ -61,10 +65,10 @@ class Timeline:
         """Gives up earlier steps. The copy is in host memory, and is taken only if it is within the limit."""
         spent = next((point.copy for point in self.points.values() if point.copy), {})
         self._keep_only(step)
-        if not with_copy or sum(tensor.nbytes for tensor in self.points[step].bulk) > self._copy_limit:
+        if not with_copy or sum(tensor.nbytes for tensor in self.points[step].bulk) > self.copy_limit:
             return
         full = self._protected.full()
-        if sum(len(packed.blob) + sum(t.nbytes for t in packed.large) for packed in full.values()) <= self._copy_limit:
+        if sum(len(packed.blob) + sum(t.nbytes for t in packed.large) for packed in full.values()) <= self.copy_limit:
             self.points[step].copy = {name: packed.cloned(spent.get(name)) for name, packed in full.items()}
 
     def reachable(self) -> tuple[int, ...]:

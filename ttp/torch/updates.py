@@ -29,8 +29,15 @@ class Updates:
         self._usual_count = 1
         self._epochs: list[int] = []
         self._stepped_last_time = [False] * len(self._schedulers)
-        before, after = map(torch.compiler.disable, (self._before, self._after))  # A script may compile its update.
-        self._hooks = [register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)]
+        # A script may compile its update.
+        first, before, after = map(torch.compiler.disable, (self._first, self._before, self._after))
+        self._hooks = [register_optimizer_step_pre_hook(first), register_optimizer_step_post_hook(after)]
+        # The script's own hooks may mend the gradients or make collective calls, so the gate follows them.
+        hooked = [
+            part.target for part in protected.optimizers if getattr(part.target, "_optimizer_step_pre_hooks", None)
+        ]
+        self._hooked = set(map(id, hooked))
+        self._hooks += [optimizer.register_step_pre_hook(before) for optimizer in hooked]
 
     @property
     def all_done(self) -> bool:
@@ -66,6 +73,9 @@ class Updates:
         if id(optimizer) in self._protected:
             return True
         return any(id(parameter) in self._weights for group in optimizer.param_groups for parameter in group["params"])
+
+    def _first(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return None if id(optimizer) in self._hooked else self._before(optimizer, args, kwargs)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._concerns(optimizer):

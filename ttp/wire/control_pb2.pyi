@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict")
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class Envelope(_message.Message):
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    DIFFERING_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +46,7 @@ class Envelope(_message.Message):
     entry: Entry
     lookup: Lookup
     done: Done
+    differing: Differing
     welcome: Welcome
     refusal: Refusal
     order: Order
@@ -57,7 +59,7 @@ class Envelope(_message.Message):
     notice: Notice
     outcome: Outcome
     evict: Evict
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
 
 class ReplicaGroup(_message.Message):
     __slots__ = ("ranks", "count", "shift")
@@ -226,12 +228,13 @@ class Committed(_message.Message):
     def __init__(self, step: _Optional[int] = ..., skipped: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("step", "wait", "excused_s", "work_s", "work_steps", "probe", "phase", "stack")
+    __slots__ = ("step", "wait", "excused_s", "work_s", "work_steps", "calls", "probe", "phase", "stack")
     STEP_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     EXCUSED_S_FIELD_NUMBER: _ClassVar[int]
     WORK_S_FIELD_NUMBER: _ClassVar[int]
     WORK_STEPS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
@@ -240,10 +243,15 @@ class Heartbeat(_message.Message):
     excused_s: float
     work_s: float
     work_steps: int
+    calls: int
     probe: int
     phase: str
     stack: str
-    def __init__(self, step: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., excused_s: _Optional[float] = ..., work_s: _Optional[float] = ..., work_steps: _Optional[int] = ..., probe: _Optional[int] = ..., phase: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., excused_s: _Optional[float] = ..., work_s: _Optional[float] = ..., work_steps: _Optional[int] = ..., calls: _Optional[int] = ..., probe: _Optional[int] = ..., phase: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
+
+class Differing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("step",)
@@ -280,7 +288,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip")
+    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +304,7 @@ class Order(_message.Message):
     CHECKSUM_EVERY_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_UNTIL_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
+    CHECK_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     number: int
     actions: _containers.RepeatedScalarFieldContainer[str]
     timeout_s: float
@@ -311,7 +320,8 @@ class Order(_message.Message):
     checksum_every: int
     checksum_until: int
     skip: bool
-    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ...) -> None: ...
+    check_gradients: bool
+    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ..., check_gradients: bool = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("key", "value")
