@@ -70,12 +70,12 @@ class World:
         )
         self.job = Job(self.size, self.policy, "checkpoints")
         self.now, self._queue, self._numbers = 0.0, [], itertools.count()
-        self.processes, self.current, self._channels = [], {}, {}
+        self.processes, self.current, self._channels, self._delivered = [], {}, {}, {}
         self.arrived, self.broken = {}, set()  # collectives by generation; generations that have lost a connection
         self.disk, self.staged, self.disk_full, self.damaged, self.failed_saves = {}, {}, False, False, 0
         self.floor, self._commits = 0, {}  # the step that all ranks have reached
         self.exported, self.reports, self.outcome = set(), [], None
-        self.struck, self.errors_between = [], {}
+        self.struck, self.errors_between, self.held_gil = [], {}, False
         self.excuse = ""  # why live state may be given up
         self.poisoned = False  # the controller has been told that every replica may be corrupt
         self.suspended_until, self._tick_s, self.events = 0.0, None, 0
@@ -291,7 +291,10 @@ class World:
                 self.handle(StopRequest("preempted", 15))
             case "suspend":
                 self.suspended_until = self.now + self.rng.choice([3, 100])
+            case "hold_gil" if self.harmless and self.held_gil:  # Twice in a row would outlast the hang timeout.
+                pass
             case "hold_gil" | "debug":
+                self.held_gil |= kind == "hold_gil"
                 flag, seconds = ("mute", 5) if kind == "hold_gil" else ("debugged", 30)
                 if process.in_loop and not any(p.mute or p.debugged for p in self.processes) and not process.stopped:
                     setattr(process, flag, True)
@@ -323,8 +326,9 @@ class World:
     # The promises.
 
     def note_poison(self, event):
-        held = event.message.holdings
         current = self.current[event.rank]
+        held = None if id(event) in self._delivered else event.message.holdings
+        self._delivered[id(event)] = event
         if held and held.corrupted and current.incarnation == event.incarnation and current.corrupted and current.alive:
             self.poisoned = True
         if held:

@@ -84,11 +84,11 @@ class Recovery:
 
     def on_lost(self, lost: Lost) -> None:
         state, incident = self._state, self.incident
-        if incident.suspect and incident.suspect.fault.kind in (FaultKind.COMMUNICATION, FaultKind.OTHER):
-            incident.suspect = None
         if state.members[lost.rank].finished:
             state.give_up_on(lost.rank)
         else:
+            if incident.suspect and incident.suspect.fault.kind in (FaultKind.COMMUNICATION, FaultKind.OTHER):
+                incident.suspect = None
             incident.note_loss(lost, state.policy.max_repeats)
             incident.give_up(state.spend_budget())
             # Asked for at once, so that its set-up overlaps the stop.
@@ -339,4 +339,4 @@ class Recovery:
                 )
             )
         )
-        state.end(Outcome(failure, traceback or report.traceback, saved))
+        state.end(Outcome(failure or "no allowed strategy could work", traceback or report.traceback, saved))

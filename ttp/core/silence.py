@@ -20,7 +20,9 @@ class Silence:
 
     def set_clock(self, real_s: float) -> None:
         now_s, limit_s = real_s - self._suspended_s, self._latest_s + self._grace_s
-        self.held = now_s > limit_s and any(member.connected for member in self._state.members)
+        if now_s > limit_s and not any(member.connected for member in self._state.members):
+            limit_s = self._state.now_s + self._grace_s  # Only a gap between ticks can show a suspension.
+        self.held = now_s > limit_s
         if self.held:
             limit_s = max(limit_s, self._state.now_s)
             self._suspended_s, now_s = real_s - limit_s, limit_s
