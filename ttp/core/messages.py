@@ -227,6 +227,7 @@ class Order:
     checksum_until: int = 0  # with RESUME: at every step up to this one
     skip: bool = False  # with RESUME: if this step's gradients are non-finite again, go on without its update
     check_gradients: bool = True  # with RESUME
+    movable: bool = False  # with SNAPSHOT: a later step would do as well
 
 
 @dataclass(frozen=True)

@@ -107,16 +107,16 @@ class Schedule:
         elif policy.checkpoint_steps:
             self._begin(((state.step + self._lead) // policy.checkpoint_steps + 1) * policy.checkpoint_steps)
         elif policy.checkpoint_s and state.now_s >= self._last_s + policy.checkpoint_s:
-            self._begin(state.step + self._lead + 1)
+            self._begin(state.step + self._lead + 1, movable=True)
 
     def _follow_generation(self) -> None:
         if self._generation != self._state.generation:
             self._generation = self._state.generation
             self._attempt, self._done, self._final, self._tried, self._released = None, set(), None, None, False
 
-    def _begin(self, step: int) -> None:
+    def _begin(self, step: int, *, movable: bool = False) -> None:
         state = self._state
-        order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=first_savers(state.layout))
+        order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=first_savers(state.layout), movable=movable)
         self._attempt = _Attempt(order, state.generation, set(range(len(state.members))))
         state.send(range(len(state.members)), order)
 

@@ -84,6 +84,7 @@ class Handlers(TypedDict, total=False):
     save: Callable[[SaveContext], object]
     rename: Callable[[RenameContext], object]
     checksum: Callable[[Context], Sequence[int]]
+    prepare: Callable[[SaveContext], bool]
     snapshot: Callable[[SaveContext], Snapshot]
     rejoin: Callable[[RebuildContext], object]
     exit: Callable[[ExitContext], object]

@@ -46,16 +46,18 @@ class Saving:
 
     def snapshot_if_due(self, step: int, *, has_private_state: bool) -> None:
         delivery = self.due
-        if delivery is None or step < delivery.order.step:
+        if delivery is None:
+            return
+        order = delivery.order
+        context = SaveContext(*delivery.basics, delivery.staging, order.savers, (self._rank,) * has_private_state)
+        unready = self._handlers.call("prepare", context) is False
+        if step < order.step:
             return
         if self.due is delivery:
             self.due = None
-        if step > delivery.order.step or self.background.busy:
-            self._send(Reply(delivery.order.number, missed_at=step))
+        if step > order.step or self.background.busy or (unready and order.movable):
+            self._send(Reply(order.number, missed_at=step))
             return
-        context = SaveContext(
-            *delivery.basics, delivery.staging, delivery.order.savers, (self._rank,) * has_private_state
-        )
         try:
             snapshot = self._handlers.call("snapshot", context) or self._save_now(delivery, context)
         except Exception as error:

@@ -17,8 +17,9 @@ from ttp.torch import checkpoint, transfer
 from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard
 from ttp.torch.mirror import Note
-from ttp.torch.packing import Packed, pack, unpack
+from ttp.torch.packing import unpack
 from ttp.torch.protected import Protected
+from ttp.torch.set_aside import SetAside
 from ttp.torch.updates import Updates
 
 
@@ -33,7 +34,7 @@ class Handlers:
         self._donor_note = b""
         self._new = processor.replacement
         self._reloaded = False
-        self._set_aside: dict[str, Packed] = {}
+        self._set_aside = SetAside(protected)
         processor.register(
             clean=self._clean,
             rebuild=lambda context: plane.rebuild(),
@@ -41,6 +42,7 @@ class Handlers:
             reload=self._reload,
             rollback=self._rollback,
             checksum=lambda context: guard.comparison.checksums(guard.timeline.copied_states(context.step)),
+            prepare=self._prepare,
             snapshot=self._snapshot,
             save=self._save,
         )
@@ -103,15 +105,19 @@ class Handlers:
                 states = {name: part.state() for name, part in self._protected.replicated.items()}
             checkpoint.save(context.directory, states, self._protected, context.step)
 
+    def _prepare(self, context: SaveContext) -> bool:
+        if self.at_end or self._rank not in context.savers[0].ranks:
+            return True
+        # An optimizer makes its state in its first update, and a recovery needs the processor more.
+        return self._updates.blocks_done > 1 and self._set_aside.prepare()
+
     def _snapshot(self, context: SaveContext) -> Snapshot:
         """Training stalls for one pass over the state: the writer's copy, or any other rank's checksum."""
         guard, protected = self._guard, self._protected
         note = guard.mirror.notes[self._rank, context.step].blob
         writer = self._rank in context.savers[0].ranks
         checksums = () if writer else guard.comparison.checksums()
-        packs = {n: pack(part.state(), small_bytes=-1) for n, part in protected.replicated.items()} if writer else {}
-        if not self.at_end:
-            packs = self._set_aside = {name: packed.cloned(self._set_aside.get(name)) for name, packed in packs.items()}
+        packs = (self._set_aside.view() if self.at_end else self._set_aside.copy()) if writer else {}
 
         def write() -> tuple[int, ...]:
             checkpoint.save_private(context.directory, self._rank, note)

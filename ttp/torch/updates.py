@@ -23,6 +23,7 @@ class Updates:
         self._may_be_wrapped = any(type(part) is parts.Part for part in protected.named.values())
         closed = [part.target for part in protected.named.values() if type(part) is parts.Closed]
         self._schedulers: list[LRScheduler] = [target for target in closed if isinstance(target, LRScheduler)]
+        self.blocks_done = 0
         self._in_block = False
         self._running = 0
         self._done: list[int] = []
@@ -50,6 +51,7 @@ class Updates:
     def leave_block(self, *, whole: bool) -> None:
         self._in_block = False
         if whole:
+            self.blocks_done += 1
             self._usual_count = max(self._usual_count, len(self._done))
             self._stepped_last_time = [
                 now != was for now, was in zip(self._current_epochs(), self._epochs, strict=True)
