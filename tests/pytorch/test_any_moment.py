@@ -106,4 +106,4 @@ def test_two_hundred_repairs_leak_nothing(tmp_path):
     assert (result.code, [incident["strategy"] for incident in result.incidents]) == (0, ["retry"] * 200)
     for rank in range(3):
         early, late = (json.loads((tmp_path / f"use-{rank}-{step}").read_text()) for step in (100, 400))
-        assert all(after <= before + slack for before, after, slack in zip(early, late, (8, 8, 0, 25), strict=True))
+        assert all(after <= before + slack for before, after, slack in zip(early, late, (16, 16, 0, 25), strict=True))

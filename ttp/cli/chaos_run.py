@@ -59,7 +59,8 @@ _PASSING = {
 _SIGNALS = {signal.SIGKILL: 6, signal.SIGSTOP: 1}
 _SIGNAL_EVERY_S = 2.5
 _STALL_S = 120
-_SLACK = {"descriptors": 10, "threads": 10, "processes": 3, "MiB": 40}
+# A few cut communicators may be waiting out their timeout at any moment.
+_SLACK = {"descriptors": 30, "threads": 30, "processes": 3, "MiB": 40}
 _INJECTED = re.compile(r"ttp: rank \d+: injecting (\S+) at (\S+),")
 
 
