@@ -109,7 +109,10 @@ job.every(3, lambda: (model.module.weight.data.fill_(7), print("evaluating"), ti
         result = command.finish()
     assert (result.code, result.checkpoints) == (REQUEUE, ["step-000000003"])
     assert sorted(re.findall(r"own handler (\d)", result.output)) == ["0", "1"]
-    assert sums(run_ttp(tmp_path, small(tmp_path, steps=3), ranks=2)) != {str(7.0 * 200 * 200)}
+    resumed = sums(run_ttp(tmp_path, small(tmp_path, steps=3), ranks=2))
+    assert resumed != {str(7.0 * 200 * 200)}
+    (fresh := tmp_path / "fresh").mkdir()
+    assert resumed == sums(run_ttp(fresh, small(fresh, steps=3), ranks=2)) != set()
 
 
 @pytest.mark.parametrize("export", ["model.module.weight.data.zero_()", "model.half()"])
@@ -138,6 +141,7 @@ def test_a_write_that_hangs_holds_up_neither_training_nor_the_end(tmp_path):
     flags = ["--checkpoint-every=2", "--inject=hang at save"]
     result = run_ttp(tmp_path, *flags, small(tmp_path), ranks=1, env={"TTP_PHASE_TIMEOUT": "2"})
     assert (result.code, result.checkpoints) == (0, ["step-000000008"])
+    assert "injecting hang at save" in result.output
 
 
 def test_a_handler_that_exits_waits_until_the_update_is_whole(tmp_path):

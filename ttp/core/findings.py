@@ -64,11 +64,10 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
     error = incident.error
     if found and not incident.findings and (not error or error.may_be_echo):
         incident.findings.append(found[1])
-    if len({each for ballot in incident.ballots.values() for each in ballot}) > 1:
+    if len(incident.distinct_checksums()) > 1:
         _judge_dispute(state, incident, holdings)
-    elif (
-        incident.unexplained_mismatches > 1 and state.comparing
-    ):  # They part within the step, each time that it is run.
+    elif incident.unexplained_mismatches > 1 and state.comparing:
+        # They part within the step, each time that it is run.
         state.stop_comparing()
         incident.failures.clear()
 
@@ -134,7 +133,7 @@ def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int,
             incident.give_up("the retry gave the same. Check the data and the learning rate, or use --non-finite=skip")
     elif fault.kind is FaultKind.MISMATCH and error.raised:
         error = Error(None, fault)
-        incident.unexplained_mismatches += len({each for ballot in incident.ballots.values() for each in ballot}) == 1
+        incident.unexplained_mismatches += len(incident.distinct_checksums()) == 1
     if incident.strategy == SAVE.name:
         incident.save_error = f"saving raised {fault.summary}" if error.raised else fault.summary
         incident.error = incident.error or error
@@ -155,7 +154,7 @@ def _judge_dispute(state: JobState, incident: Incident, holdings: Mapping[int, H
     best = Ladder(state, incident, holdings).best
     if not (isinstance(best, NoPlan) and best.disputed):
         return
-    step = max(each.step for ballot in incident.ballots.values() for each in ballot)
+    step = max(each.step for each in incident.distinct_checksums())
     if state.verified is None or step == state.disputed:
         state.stop_comparing()
         incident.failures.clear()

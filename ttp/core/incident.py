@@ -105,6 +105,9 @@ class Incident:
         if known and known.cause == DISCONNECTED:
             self.losses[lost.rank, lost.incarnation] = lost
 
+    def distinct_checksums(self) -> set[Checksums]:
+        return {each for ballot in self.ballots.values() for each in ballot}
+
     def give_up(self, reason: str) -> None:
         self.hopeless = self.hopeless or reason
 

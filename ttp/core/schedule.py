@@ -87,13 +87,15 @@ class Schedule:
             self._last_s = state.now_s
         if attempt and attempt.deadline_s is None and state.step >= attempt.order.step:
             attempt.deadline_s = state.now_s + policy.phase_timeout_s
-        limit = f"{policy.phase_timeout_s:g} s (phase_timeout)"
         if self._final is not None and self._final != self._tried and state.now_s >= self._final_deadline_s:
-            self._fail(self._final, f"it took over {limit}")  # It is tried again when the script has ended.
+            # It is tried again when the script has ended.
+            self._fail(self._final, f"it took over {self._limit()}")
         elif attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
             attempt.deadline_s = state.now_s + policy.phase_timeout_s
             waiting = name_ranks(attempt.awaited)
-            state.notify(f"the checkpoint of step {attempt.order.step} still waits for {waiting}, after {limit}")
+            state.notify(
+                f"the checkpoint of step {attempt.order.step} still waits for {waiting}, after {self._limit()}"
+            )
         elif attempt and self._final is not None and attempt.order.step > self._final:
             self._attempt = None
         if self._attempt or self._released:
@@ -108,6 +110,9 @@ class Schedule:
             self._begin(((state.step + self._lead) // policy.checkpoint_steps + 1) * policy.checkpoint_steps)
         elif policy.checkpoint_s and state.now_s >= self._last_s + policy.checkpoint_s:
             self._begin(state.step + self._lead + 1, movable=True)
+
+    def _limit(self) -> str:
+        return f"{self._state.policy.phase_timeout_s:g} s (phase_timeout)"
 
     def _follow_generation(self) -> None:
         if self._generation != self._state.generation:
