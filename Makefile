@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/control.proto
+PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/*.proto
 
 .PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench bench-checkpoint chaos
 
@@ -10,7 +10,7 @@ test: .venv/ready
 	.venv/bin/pytest -q -n 2
 
 test-thorough: .venv/ready
-	.venv/bin/pytest -q -n 2 -m repeats --thorough
+	.venv/bin/pytest -q -n 2 -m "repeats or variant" --thorough
 
 simulation: .venv/ready
 	cd tests && ../.venv/bin/python -m simulation $(ARGS)
@@ -27,7 +27,7 @@ proto: .venv-oldest/ready
 check-proto: .venv-oldest/ready
 	rm -rf build/proto && mkdir -p build/proto
 	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
-	for file in control_pb2.py control_pb2.pyi; do diff build/proto/ttp/wire/$$file ttp/wire/$$file || exit 1; done
+	for file in build/proto/ttp/wire/*; do diff $$file $${file#build/proto/} || exit 1; done
 
 # The control plane on the oldest gRPC and protobuf, with no torch installed.
 test-oldest: .venv-oldest/ready

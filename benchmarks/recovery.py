@@ -1,5 +1,7 @@
 """Times recovery for ttp and its peers, interleaved in one run: from a fault until all four ranks commit a step.
 
+After a kill with no spare, it is until the three survivors do.
+
 It moves into a network namespace with only loopback, because torchft and torchrun listen on every interface.
 """
 
@@ -32,7 +34,12 @@ SYSTEMS = {
     "torchrun-fork": f"forking_torchrun.py {RESTARTING} --start-method=fork --run-path train_torchrun.py --checkpoint",
     "torchrun": f"-m torch.distributed.run {RESTARTING} train_torchrun.py --checkpoint",
 }
-FAULTS = ["kill", "exception", "hang"]
+NO_SPARE = "no-spare"
+WITH_NO_SPARE = {
+    "ttp": SYSTEMS["ttp"].replace(" run ", " run --spares=0 --strategies=shrink "),
+    "torchft": SYSTEMS["torchft"],
+}
+FAULTS = ["kill", "exception", "hang", NO_SPARE]
 TRIAL_LIMIT_S = 90
 
 
@@ -41,6 +48,7 @@ class Trial:
     recovery_s: float
     step_s: float
     weights: set[str]
+    batches_lost: int
 
 
 def run_trial(command: str, model: str, fault: str, victim: int) -> Trial | None:
@@ -58,16 +66,19 @@ def run_trial(command: str, model: str, fault: str, victim: int) -> Trial | None
                 with contextlib.suppress(psutil.NoSuchProcess):
                     started.kill()
         path = Path(directory, "events")
-        result = measure([line.split() for line in path.read_text().splitlines()] if path.exists() else [])
+        result = measure(
+            [line.split() for line in path.read_text().splitlines()] if path.exists() else [],
+            RANKS - (fault == NO_SPARE),
+        )
         if result is None:
             log.seek(0)
             print(log.read()[-2000:], file=sys.stderr)
         return result
 
 
-def measure(events: list[list[str]]) -> Trial | None:
+def measure(events: list[list[str]], ranks: int) -> Trial | None:
     weights = {rank: value for _, event, rank, value in events if event == "weights"}
-    if len(weights) < RANKS:
+    if len(weights) < ranks:
         return None
     commits = [(float(time), rank, int(step)) for time, event, rank, step in events if event == "commit"]
     faults = [(float(time), int(step)) for time, event, _, step in events if event == "fault"]
@@ -78,18 +89,30 @@ def measure(events: list[list[str]]) -> Trial | None:
             back.setdefault(rank, time - fault_s)
     before = [time for time, rank, _ in commits if rank == "0" and time < fault_s][2:]
     step_s = (before[-1] - before[0]) / (len(before) - 1)
-    return Trial(max(back.values(), default=0), step_s, set(weights.values()))
+    batches = {(rank, step) for _, rank, step in commits if step >= fault_step}
+    batches |= {(rank, int(step)) for _, event, rank, step in events if event == "carried"}
+    lost = RANKS * len({step for _, step in batches}) - len(batches)
+    return Trial(max(back.values(), default=0), step_s, set(weights.values()), lost)
 
 
 def report(model: str, fault: str, trials: dict[str, list[Trial | None]], plain: Trial) -> Table:
     title = f"{model} model, {fault}; a plain DDP step takes {plain.step_s * 1000:.1f} ms"
-    columns = ("System", "Median s", "Range s", "ttp / this", "Step ms", "Bits of plain DDP", "Finished")
+    columns = (
+        "System",
+        "Median s",
+        "Range s",
+        "ttp / this",
+        "Step ms",
+        "Bits of plain DDP",
+        "Batches lost",
+        "Finished",
+    )
     table = Table(*columns, title=title, box=box.MARKDOWN)
     done = {system: [trial for trial in results if trial] for system, results in trials.items()}
     medians = {system: statistics.median(t.recovery_s for t in results) for system, results in done.items() if results}
     for system, results in done.items():
         if not results:
-            table.add_row(system, *"-----", f"0/{len(trials[system])}")
+            table.add_row(system, *"------", f"0/{len(trials[system])}")
             continue
         times = [trial.recovery_s for trial in results]
         table.add_row(
@@ -99,6 +122,7 @@ def report(model: str, fault: str, trials: dict[str, list[Trial | None]], plain:
             f"{medians['ttp'] / medians[system]:.2f}" if "ttp" in medians else "-",
             f"{statistics.median(trial.step_s for trial in results) * 1000:.1f}",
             f"{sum(trial.weights == plain.weights for trial in results)}/{len(results)}",
+            f"{statistics.median(trial.batches_lost for trial in results):g}",
             f"{len(results)}/{len(trials[system])}",
         )
     return table
@@ -125,9 +149,10 @@ def main() -> None:
             sys.exit("plain DDP did not finish")
         trials = defaultdict(lambda: defaultdict(list))
         for repeat, fault, system in itertools.product(range(args.repeats), args.faults, args.systems):
-            trials[fault][system].append(run_trial(SYSTEMS[system], model, fault, victim=repeat % RANKS))
+            if command := (WITH_NO_SPARE if fault == NO_SPARE else SYSTEMS).get(system):
+                trials[fault][system].append(run_trial(command, model, fault, victim=repeat % RANKS))
         for fault in args.faults:
-            Console(width=110).print(report(model, fault, trials[fault], plain))
+            Console(width=130).print(report(model, fault, trials[fault], plain))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs a lighthouse, four torchft replicas and a warm standby, which is released as soon as a replica dies.
 
+For a kill with no spare there is no standby, and three replicas make a quorum.
+
 torchft cannot tell which replica hangs. This supervisor is told in advance, and kills it at the first timeout.
 """
 
@@ -12,12 +14,19 @@ from pathlib import Path
 
 with socket.create_server(("127.0.0.1", 0)) as probe:
     address = f"127.0.0.1:{probe.getsockname()[1]}"
-tuning = ["--min_replicas=4", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=300"]
+spares = int(os.environ["BENCH_FAULT"] != "no-spare")
+join_ms = 100 if spares else os.environ.get("BENCH_JOIN_MS", 100)
+tuning = [
+    f"--min_replicas={3 + spares}",
+    f"--join_timeout_ms={join_ms}",
+    "--quorum_tick_ms=10",
+    "--heartbeat_timeout_ms=300",
+]
 lighthouse = subprocess.Popen([Path(sys.executable).with_name("torchft_lighthouse"), f"--bind={address}", *tuning])
 environment = os.environ | {"TORCHFT_LIGHTHOUSE": f"http://{address}"}
 command = [sys.executable, Path(__file__).with_name("train_torchft.py")]
 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-waiting = [subprocess.Popen(command, env=environment, text=True, **pipes) for _ in range(5)]
+waiting = [subprocess.Popen(command, env=environment, text=True, **pipes) for _ in range(4 + spares)]
 for process in waiting:
     process.stdout.readline()
 running = {}
@@ -43,7 +52,7 @@ try:
     while running:
         pid, status = os.wait()
         rank, _ = running.pop(pid)
-        if status:
+        if status and spares:
             release(rank)
 finally:
     for process in [lighthouse, *waiting, *(process for _, process in running.values())]:

@@ -26,7 +26,7 @@ manager = Manager(
     pg=ProcessGroupGloo(timeout=timeout),
     load_state_dict=load,
     state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
-    min_replica_size=4,
+    min_replica_size=3 if workload.FAULT == "no-spare" else 4,
     use_async_quorum=False,
     init_sync=False,
     timeout=timeout,

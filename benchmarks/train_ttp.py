@@ -7,11 +7,16 @@ job = ttp.torch.init()
 net, optimizer = workload.build()
 model = DistributedDataParallel(net)
 job.protect(model=model, optimizer=optimizer)
-for step in job.steps(workload.STEPS):
+for step in job.steps(workload.STEPS, data=lambda number, rank: rank):
+    ranks = []
     with step:
-        workload.forward_and_backward(model, step.index, job.rank)
+        for rank in step.batches:
+            workload.forward_and_backward(model, step.index, rank)
+            ranks.append(rank)
         optimizer.step()
         optimizer.zero_grad()
     if step.committed:
         workload.note("commit", job.rank, step.index)
+        for rank in ranks[1:]:
+            workload.note("carried", rank, step.index)
 workload.note_result(net, job.rank)

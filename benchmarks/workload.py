@@ -31,7 +31,7 @@ def forward_and_backward(model: nn.Module, step: int, rank: int) -> None:
     if FAULT != "none" and (rank, step) == (VICTIM, MODEL.fault_step) and not (DIRECTORY / "fired").exists():
         (DIRECTORY / "fired").touch()
         note("fault", rank, step)
-        if FAULT == "kill":
+        if FAULT in ("kill", "no-spare"):
             os.kill(os.getpid(), signal.SIGKILL)
         if FAULT == "hang":
             time.sleep(600)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import settings
 
 import ttp  # noqa: F401  (configures gRPC before a test imports it)
@@ -8,5 +9,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--thorough", action="store_true", help="repeat the tests marked `repeats` as often as their field cases ask"
+        "--thorough",
+        action="store_true",
+        help="run the tests marked `variant`, and those marked `repeats` at full length",
     )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("variant") and not item.config.getoption("--thorough"):
+        pytest.skip("runs in `make test-thorough`")

@@ -13,6 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from ttp.engine import Engine
+from ttp.storage.run_dir import RunDir
+
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 BIN = Path(sys.executable).parent
@@ -80,6 +83,10 @@ class Command:
         wait_until(lambda: self.output.count(text) >= count or self.process.poll() is not None, repr(text))
         assert self.output.count(text) >= count
 
+    def engine(self):
+        wait_until(RunDir(self.directory / "run").live_address, "the controller")
+        return Engine(self.directory / "run", timeout=LIMIT_S)
+
     def finish(self):
         code = self.process.wait(LIMIT_S)
         assert not self.family(), "processes were left behind"
@@ -93,6 +100,12 @@ def start_ttp(directory, *arguments, ranks=4, env=None):
 def run_ttp(directory, *arguments, ranks=4, env=None):
     with start_ttp(directory, *arguments, ranks=ranks, env=env) as command:
         return command.finish()
+
+
+def operate(directory, *arguments):
+    """Runs an operator's command on the job in `directory`."""
+    command = [BIN / "ttp", *map(str, arguments), "--run-dir=run"]
+    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=LIMIT_S)
 
 
 def write(directory, text, name="script.py"):

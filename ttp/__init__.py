@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from ttp.errors import ControllerLost, FaultKind, Interrupted, StateCorrupted, StateLost, TtpError, UsageError
+from ttp.errors import ControllerLost, FaultKind, Interrupted, Refused, StateCorrupted, StateLost, TtpError, UsageError
 
 if TYPE_CHECKING:
     from ttp.processor import (
@@ -41,6 +41,7 @@ __all__ = [
     "PrivateCopy",
     "Processor",
     "RebuildContext",
+    "Refused",
     "ReloadContext",
     "RenameContext",
     "RepairContext",

@@ -19,6 +19,10 @@ class ControllerLost(TtpError):
     """The controller cannot be reached, so no verdict will come."""
 
 
+class Refused(TtpError):
+    """The controller would not do what an operator or a manager asked, or it failed. The job is unharmed."""
+
+
 class FaultKind(StrEnum):
     OTHER = "other"  # perhaps a bug in the script
     STATE_INTACT = "state-intact"  # a device error that touched no protected state

@@ -90,7 +90,7 @@ def test_those_at_the_gate_follow_one_that_passed_it():
 def test_an_exact_step_beats_a_newer_inexact_one():
     notes = (*(PrivateCopy(owner, 5) for owner in range(2)), PrivateCopy(0, 6), PrivateCopy(1, 6, exact=False))
     plan = plan_repair(survey({0: Holdings(steps=(5, 6), private=notes)}, world_size=2, private=[0, 1]))
-    assert (plan.step, plan.inexact, plan.private) == (5, "", (PrivateTransfer(1, 0),))
+    assert (plan.step, plan.inexact, plan.private) == (5, "", (PrivateTransfer(1, 0, 1),))
     plan = plan_repair(survey({0: Holdings(steps=(6,), private=notes)}, world_size=2, private=[0, 1]))
     assert plan.step == 6
     assert "rank 1" in plan.inexact

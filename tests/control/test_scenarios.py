@@ -4,50 +4,17 @@ Each rank has applied step 2 when the faults come. docs/mindio.md explains the o
 """
 
 import asyncio
-import contextlib
 import json
-import queue
-import threading
-from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
-from processes import ROOT, wait_until
+from processes import ROOT
+from threaded import FOUR, Job, Rank, Scenario, layout
 
 import ttp
-from ttp.controller.server import serve
-from ttp.controller.settings import load_settings
 from ttp.core.events import FromRank, Tick
 from ttp.core.messages import Action, Fault, Order, Reply
-from ttp.core.replicas import resolve
 from ttp.storage import checkpoints
-
-FOUR = (0, 1, 2, 3)
-KINDS = {
-    "process": ttp.FaultKind.DEVICE_LOST,
-    "uce": ttp.FaultKind.STATE_LOST,
-    "uce-low": ttp.FaultKind.STATE_INTACT,
-    "corrupted": ttp.FaultKind.STATE_CORRUPTED,
-    "precision": ttp.FaultKind.PRECISION,
-    "communication": ttp.FaultKind.COMMUNICATION,
-}
-
-
-@dataclass(frozen=True)
-class Scenario:
-    faults: dict  # by rank: a key of KINDS, or "dead"
-    result: str
-    calls: dict = field(default_factory=dict)  # summed over the ranks
-    kinds: tuple = (((FOUR,), 2, None),)  # for each optimizer: its groups, count and shift
-    strategies: str = "retry"
-    updating: tuple = ()
-    failing: str = ""  # a handler, on all ranks
-
-
-def layout(count, shift=None):
-    return (((FOUR,), count, shift),)
-
 
 DUMP = Scenario({3: "dead"}, "saved", {"stop": 6, "clean": 3, "save": 2, "rename": 1, "exit": 3})
 UCE = Scenario({0: "uce", 3: "uce"}, "resumed", {"stop": 4, "clean": 4, "send": 2, "receive": 2, "rollback": 4})
@@ -62,7 +29,6 @@ SCENARIOS = {
     "dump-rank0-fails": Scenario({0: "process"}, "saved", {"save": 2, "rename": 1, "exit": 4}),
     "dump-standalone": DUMP,
     "dump-stop-clean-first": DUMP,
-    "dump-chosen-by-engine": replace(DUMP, strategies="save"),
     "dump-alt-layout": replace(DUMP, kinds=layout(2, 2)),
     "dump-alt-leftover-copy": Scenario({0: "dead", 1: "dead"}, "saved", {"save": 1, "rename": 1}, layout(1, 3)),
     "dump-heartbeat-lost": Scenario({1: "dead"}, "saved", {"save": 2, "rename": 1}, ((((0, 2), (1, 3)), 2, None),)),
@@ -106,109 +72,12 @@ UNIT_TESTS = {
     *("false-alarm", "fault-after-a-rank-exited", "step-calls-refused-during-dump", "local-copy-newest-usable-step"),
     *("forced-stop-at-next-update", "stale-and-repeated-commands", "bad-replica-declarations"),
 }
-WAITING = ("engine-", "downgrade", "pause-", "hot-switch-", "backup-")  # for the engine, draining and backups
-
-
-class Rank:
-    """Its state names the shards that it holds and their step, so that a wrong donor or saver would show."""
-
-    def __init__(self, job, rank):
-        self.job, self.rank = job, rank
-        self.processor = processor = ttp.Processor(rank, job.size, run_dir=job.directory)
-        self.groups = [
-            ttp.ReplicaGroup(ranks, count, shift)
-            for groups, count, shift in job.scenario.kinds
-            for ranks in groups
-            if rank in ranks
-        ]
-        self.state = [None] * len(self.groups) if processor.replacement else self.state_at(processor.step)
-        processor.add_classifier(lambda error: KINDS.get(str(error)))
-        names = ("stop", "clean", "rebuild", "repair", "reload", "rollback", "save", "rename", "exit")
-        processor.register(**{name: self.handler(name) for name in names})
-
-    def state_at(self, step):
-        places = [resolve(kind, group).holders for kind, group in enumerate(self.groups)]
-        return [(step, next((ranks for ranks in holders if self.rank in ranks), "leftover")) for holders in places]
-
-    def handler(self, name):
-        def handle(context):
-            if name == self.job.scenario.failing and self.job.begun:
-                raise OSError("the handler failed")
-            self.job.count(name)
-            return getattr(self, name, lambda context: None)(context)
-
-        return handle
-
-    def repair(self, context):
-        for move in context.transfers:
-            wire = self.job.wires[context.generation, move]
-            self.job.count("send" if move.source == self.rank else "receive")
-            if move.source == self.rank:
-                wire.put(self.state[move.kind])
-            else:
-                self.state[move.kind] = wire.get(timeout=60)
-
-    def reload(self, context):
-        self.job.count("load-damaged" if context.damaged else "load")
-        self.state = self.state_at(int((context.directory / "step").read_text()))
-
-    def save(self, context):
-        (context.directory / f"rank-{self.rank}").write_text(json.dumps(self.state))
-
-    def rename(self, context):
-        context.source.rename(context.destination)
-
-    def update(self):
-        self.processor.begin_update()
-        self.state = self.state_at(self.processor.step + 1)
-        self.processor.finish_update(self.processor.step + 1)
-
-    def die(self):
-        self.processor._orders.close()
-
-
-class Job:
-    def __init__(self, directory, scenario):
-        self.directory, self.scenario = directory, scenario
-        self.size = sum(map(len, scenario.kinds[0][0]))
-        self.calls, self.wires, self.begun = Counter(), defaultdict(queue.Queue), False
-        self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(self.size + 1)
-        staging = checkpoints.staging_path(directory / "checkpoints", 1, 0)
-        staging.mkdir(parents=True)
-        (staging / "step").write_text("1")
-        checkpoints.seal(staging, 1, self.size, "")
-        checkpoints.publish(staging, checkpoints.final_path(staging.parent, 1))
-
-    def count(self, name):
-        with self._lock:
-            self.calls[name] += 1
-
-    async def on(self, ranks, function):
-        def guarded(rank):
-            with contextlib.suppress(SystemExit):
-                return function(rank) or "returned"
-            return "exited"
-
-        return await asyncio.gather(*(asyncio.wrap_future(self._threads.submit(guarded, rank)) for rank in ranks))
-
-    @contextlib.asynccontextmanager
-    async def running(self):
-        settings = {"world_size": self.size, "strategies": self.scenario.strategies, "checkpoint_every": 0}
-        async with serve(load_settings(run_dir=self.directory, **settings)) as controller:
-            self.dispatcher = controller.dispatcher
-            self.ranks = await self.on(range(self.size), lambda rank: Rank(self, rank))
-            try:
-                await self.on(self.ranks, lambda rank: rank.processor.start(rank.groups))
-                for rank in self.ranks:
-                    rank.processor.begin_update() if rank.rank in self.scenario.updating else rank.update()
-                self.begun = True
-                yield self
-            finally:
-                await self.on(self.ranks, Rank.die)
-                self._threads.shutdown(wait=False)
-
-    async def until(self, condition):
-        await asyncio.to_thread(wait_until, condition, "the scenario to move on")
+IN_TEST_ENGINE = {
+    *("dump-chosen-by-engine", "engine-chooses-exit", "engine-rejects-offer", "engine-skips-stop"),
+    *("engine-invalid-strategy", "engine-stop-before-any-rank", "downgrade", "downgrade-then-upgrade"),
+    *("pause-continue", "hot-switch-waits-for-replacement"),
+}
+WAITING = ("backup-",)  # for backup controllers
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
@@ -292,7 +161,7 @@ async def test_local_copy_newest_usable_step(tmp_path, updating, step):
 
 async def test_stale_and_repeated_commands(tmp_path, monkeypatch):
     async with Job(tmp_path, PLAIN).running() as job:
-        replies, peer, rank = [], job.dispatcher._ranks[0], job.ranks[0]
+        replies, peer, rank = [], job.dispatcher.holder_of(0), job.ranks[0]
         handle = job.dispatcher.job.handle
 
         def tap(event, now_s):
@@ -329,4 +198,4 @@ def test_every_situation_of_the_reference_is_here_or_waits_for_a_feature():
     if not path.exists():
         pytest.skip("the reference's list is not beside the checkout")
     names = {scenario["id"] for scenario in json.loads(path.read_text())["scenarios"]}
-    assert {name for name in names if not name.startswith(WAITING)} <= SCENARIOS.keys() | UNIT_TESTS
+    assert {name for name in names if not name.startswith(WAITING)} <= SCENARIOS.keys() | UNIT_TESTS | IN_TEST_ENGINE

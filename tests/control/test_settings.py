@@ -32,7 +32,7 @@ def test_the_sample_file_loads_however_an_editor_saved_it(tmp_path):
         (b"world_size = 1000000000", "less than or equal to 131072"),
         (b"world_size = 2\nphase_timeout = nan", "phase_timeout=nan is not valid"),
         (b"world_size = 2\nwrold = 1", "wrold is not a setting. Use one of"),
-        (b'world_size = 2\nstrategies = "retry,magic"', "choose one or more of retry, replace, reload, save"),
+        (b'world_size = 2\nstrategies = "retry,magic"', "choose one or more of retry, replace, shrink, reload, save"),
         (b'world_size = 2\nlisten = "29400"', "HOST:PORT"),
         (b"world_size = 2\nsilence_timeout = 2", "Give at least 3"),
         (b"world_size = 2\nheartbeat_interval = 2", "Give at least 6"),

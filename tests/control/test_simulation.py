@@ -10,7 +10,7 @@ from ttp.core.findings import note_holdings
 
 
 def test_the_promises_hold_in_random_schedules():
-    endings, strategies = Counter(), Counter()
+    endings, strategies, done = Counter(), Counter(), Counter()
     for seed in range(2000):
         world = World(seed)
         try:
@@ -19,8 +19,10 @@ def test_the_promises_hold_in_random_schedules():
             error.add_note(f"seed {seed}")
             raise
         strategies.update(report.strategy for report in world.reports)
+        done.update(world.operators.done)
     assert min(endings["finished"], endings["stopped"]) > 200
-    assert min(strategies[name] for name in ("retry", "replace", "reload", "save")) > 50
+    assert min(strategies[name] for name in ("retry", "replace", "shrink", "reload", "save", "drain", "grow")) > 20
+    assert min(done[f"{name}Request"] for name in ("Pause", "Continue", "Save", "SaveAndStop", "Drain", "Choose")) > 5
 
 
 def test_a_seed_replays_the_same_events():
@@ -43,6 +45,8 @@ def overlook_corruption(state, incident, rank, held):
         ("ttp.core.ladder.plan_save", lambda survey: planner.NoPlan("")),
         ("ttp.core.recovery.Recovery._check_restored", lambda self: None),
         ("ttp.core.ladder.Ladder._save", lambda self: None),
+        ("ttp.core.ladder.Ladder._shortage", lambda self, absent: ""),
+        ("ttp.core.pauses.Pauses.wants_halt", property(lambda self: bool(self._pause_tickets))),
         ("ttp.core.silence.Silence.set_clock", lambda self, now: setattr(self._state, "now_s", now)),
     ],
 )

@@ -1,9 +1,12 @@
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 from processes import BIN, ROOT, SCRIPTS, Command, start_ttp
 
@@ -17,6 +20,15 @@ def results(directory, ranks):
     return [json.loads((directory / f"result-{rank}.json").read_text()) for rank in range(ranks)]
 
 
+def _numbers(value):
+    """`assert_close` takes no text, and no None."""
+    if isinstance(value, dict):
+        return {key: _numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_numbers(item) for item in value]
+    return hash(value) if value is None or isinstance(value, str) else value
+
+
 @dataclass
 class Rig:
     directory: Path
@@ -24,7 +36,7 @@ class Rig:
 
     def reference(self, options="", ranks=4):
         """The directory of a fault-free run under plain torchrun, made once for all tests."""
-        directory = self.references / f"{ranks}{options.replace(' ', '_')}"
+        directory = self.references / f"{os.environ.get('RIG_DEVICE', '')}{ranks}{options.replace(' ', '_')}"
         with FileLock(f"{directory}.lock"):
             if not (directory / "output").exists():
                 directory.mkdir(exist_ok=True)
@@ -45,6 +57,8 @@ class Rig:
 
     def start(self, *faults, options="", flags=(), ranks=4, inject="", env=None):
         arguments = [RIG, self.directory, *options.split(), *(f"--fault={fault}" for fault in faults)]
+        # A test that follows the job's step hears of it sooner.
+        env = ({"TTP_HEARTBEAT_INTERVAL": "0.1"} if (self.directory / "hold").exists() else {}) | (env or {})
         return start_ttp(self.directory, *flags, f"--inject={inject}", *arguments, ranks=ranks, env=env)
 
     def results(self, ranks=4):
@@ -64,6 +78,20 @@ class Rig:
         assert all(i["steps_redone"] <= redone and not i["inexact"] for i in result.incidents if i["recovered"])
         return result
 
+    def allow(self, step):
+        """The job waits inside this step."""
+        (self.directory / "hold.new").write_text(str(step))
+        (self.directory / "hold.new").replace(self.directory / "hold")
+
+    def assert_close(self, options, ranks=4, present=None):
+        """Everything that these ranks ended with is the reference's, to within 1e-9."""
+        for rank in range(ranks) if present is None else present:
+            got, expected = (
+                torch.load(each / f"state-{rank}.pt", "cpu")
+                for each in (self.directory, self.reference(options, ranks))
+            )
+            torch.testing.assert_close(_numbers(got), _numbers(expected), rtol=0, atol=1e-9)
+
     def process_counts(self, ranks=4):
         return [len((self.directory / f"pids-{rank}").read_text().split()) for rank in range(ranks)]
 
@@ -74,3 +102,9 @@ def rig(tmp_path, tmp_path_factory, worker_id):
     references = (base if worker_id == "master" else base.parent) / "references"
     references.mkdir(exist_ok=True)
     return Rig(tmp_path, references)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as threads:
+        yield threads

@@ -1,6 +1,7 @@
 """One training script that runs under plain PyTorch or under ttp, and can fail at a chosen place.
 
-Each rank writes a digest of everything that promise 1 covers to OUT/result-RANK.json.
+Each rank writes a digest of everything that promise 1 covers to OUT/result-RANK.json, and the tensors
+themselves to OUT/state-RANK.pt.
 """
 
 import argparse
@@ -35,11 +36,14 @@ parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--width", type=int, default=160)
 parser.add_argument("--copy-limit", type=int, default=1 << 30)
+parser.add_argument("--samples", type=int)
+parser.add_argument("--device", default=os.environ.get("RIG_DEVICE", "cpu"))
 parser.add_argument("--prefetch", type=int)
 parser.add_argument("--with", dest="features", action="append", default=[])
 args = parser.parse_args()
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 now = {"step": -1}
+torch.set_default_dtype(torch.float64 if "double" in args.features else torch.float32)
 
 ERRORS = {"raise": RuntimeError, "oom": MemoryError, "lose": ttp.StateLost, "bug": KeyError}
 
@@ -86,7 +90,7 @@ class Samples(Dataset):
 
     def __init__(self):
         self.rng = np.random.default_rng(RANK)
-        self.inputs = torch.randn(20 * WORLD_SIZE, 16, generator=torch.Generator().manual_seed(1))
+        self.inputs = torch.randn(args.samples or 20 * WORLD_SIZE, 16, generator=torch.Generator().manual_seed(1))
 
     def __len__(self):
         return len(self.inputs)
@@ -130,7 +134,7 @@ class Net(nn.Module):
         self.spare = nn.Linear(4, 4) if "unused" in args.features else None
 
     def forward(self, x):
-        x = self.drop(self.norm(self.first(x)).relu())
+        x = self.drop(self.norm(self.first(x.to(args.device))).relu())
         reach("forward")
         x = Probe.apply(self.middle(x).relu(), "buckets")
         return Probe.apply(self.head(self.last(x).relu()), "backward")
@@ -186,15 +190,20 @@ def hold():
 
 
 def train(batches):
-    if "no-dicts" not in args.features:
+    if not {"no-dicts", "double"} & set(args.features):
         seen["rates"].append([group["lr"] for group in optimizer.param_groups])
     for x, y, indices in batches:
         seen["indices"] += [] if "no-dicts" in args.features else indices.tolist()
         x.mul_(0.5)
-        loss = nn.functional.cross_entropy(model(x), y)
+        shared["batches"] += "counter" in args.features
+        loss = nn.functional.cross_entropy(model(x), y.to(args.device))
+        if "contrastive" in args.features:
+            dist.all_gather([torch.empty_like(x) for _ in range(WORLD_SIZE)], x)
         overflow = "scaler" in args.features and now["step"] % 4 == 2
         scaler.scale(loss * (float("inf") if overflow else 1)).backward()
     reach("gradients")
+    if "clip" in args.features:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     hold()
     if "barrier" in args.features and not reach("barrier"):
         dist.barrier()
@@ -262,7 +271,7 @@ def buckets():
 
 def digest(value):
     if isinstance(value, torch.Tensor):
-        return hashlib.sha256(value.detach().contiguous().numpy().tobytes()).hexdigest()[:16]
+        return hashlib.sha256(value.detach().cpu().contiguous().numpy().tobytes()).hexdigest()[:16]
     if isinstance(value, dict):
         return {str(key): digest(item) for key, item in value.items()}
     return [digest(item) for item in value] if isinstance(value, list | tuple) else value
@@ -290,7 +299,7 @@ for seed in (torch.manual_seed, np.random.seed, random.seed):
     seed(settings[0]["seed"] + RANK + int(offset))
 
 model = DistributedDataParallel(
-    Net(args.width),
+    Net(args.width).to(args.device),
     bucket_cap_mb=0.01,
     find_unused_parameters="unused" in args.features,
     gradient_as_bucket_view="views" in args.features,
@@ -300,8 +309,8 @@ early = [p for name, p in model.named_parameters() if "late-group" not in args.f
 groups = [{"params": [p for p in early if p.dim() == dim], "lr": 0.01 * dim} for dim in (1, 2)]
 optimizer = Optimizer(groups)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=30)
-scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled="scaler" in args.features)
-seen, shared = {"indices": [], "rates": []}, {"best": 1e3}
+scaler = torch.amp.GradScaler(args.device, growth_interval=2, enabled="scaler" in args.features)
+seen, shared = {"indices": [], "rates": []}, {"best": 1e3, "batches": 0}
 loader, first_buckets = make_loader(), buckets()
 
 if args.plain:
@@ -315,7 +324,7 @@ else:
     job.protect(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
     if "no-dicts" not in args.features:
         job.protect(seen=seen, per_rank=True)
-    if {"best", "local-sum", "noisy-gap"} & set(args.features):
+    if {"best", "local-sum", "noisy-gap", "counter"} & set(args.features):
         job.protect(shared=shared)
     if "evaluation" in args.features:
         job.every(4, lambda: (now.update(step=job.step), evaluate()))
@@ -333,9 +342,16 @@ reach("export")
 reach("results")
 parts = {"model": model.module, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 result = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "shared": shared}
+rank = dist.get_rank()  # Rank 0's carrier writes in its name.
+torch.save(result, args.out / f"state-{rank}.pt")
 result["buckets"] = [first_buckets, buckets()]
-result["next draws"] = [torch.rand(1).item(), np.random.rand(), random.random()]
-(args.out / f"result-{RANK}.json").write_text(json.dumps(digest(result)))
+result["next draws"] = [
+    torch.rand(1).item(),
+    torch.rand(1, device=args.device).item(),
+    np.random.rand(),
+    random.random(),
+]
+(args.out / f"result-{rank}.json").write_text(json.dumps(digest(result)))
 if "quick-exit" in args.features:
     os._exit(0)
 if args.plain:

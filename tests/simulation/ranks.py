@@ -37,7 +37,8 @@ class Process:
         self.error = None  # to be raised at the next chance
         self.inbox, self.last_order, self.last_aside, self.last_reply = deque(), 0, 0, None
         self.snapshot = self.wait = self.advancing = self.welcome = None
-        self.waits = 0
+        self.waits, self.unread = 0, deque()
+        self.carriers, self.passed, self.limit, self.halt = {}, -1, None, None
         self.thread, self.blocked_on = self.life(), None
 
     def __repr__(self):
@@ -58,20 +59,26 @@ class Process:
 
     def receive(self, order, generation):
         action = order.actions[0]
-        if action in (Action.PROBE, Action.SNAPSHOT, Action.PUBLISH):
+        if action in (Action.PROBE, Action.SNAPSHOT, Action.PUBLISH, Action.HOLD, Action.HALT, Action.CONTINUE):
             if order.number > self.last_aside and generation == self.generation:
                 self.last_aside = order.number
                 if action is Action.PROBE:
                     self.beat(order.number)
                 elif action is Action.SNAPSHOT:
                     self.snapshot = order
-                else:
+                elif action is Action.PUBLISH:
                     self.world.later(self.world.moment(), self.publish_aside, order, generation)
+                elif action is Action.HOLD:
+                    self.limit, self.halt = max(self.passed + 1, self.step), None
+                    self.send(Reply(order.number, boundary=self.limit))
+                else:
+                    self.limit, self.halt = (order.step, order) if action is Action.HALT else (None, None)
         elif order.number > self.last_order:
             self.last_order, self.generation = order.number, generation
             if action in (Action.STOP, Action.REJOIN) or order.failure:
                 self.inbox.clear()
                 self.stopped, self.snapshot = action is not Action.REJOIN, None
+                self.limit = self.halt = None
             if action is Action.REJOIN:
                 self.running_in = generation
             self.inbox.append((order, generation))
@@ -99,6 +106,10 @@ class Process:
         if not self.welcome.replacement:
             self.label = GOOD
         yield world.moment()
+        if self.welcome.replacement and world.unfit:
+            world.unfit -= 1
+            self.send(Fault(0, "ImportError"))
+            yield lambda: False
         self.declare()
         yield from self.obey()
         self.in_loop = True
@@ -114,6 +125,7 @@ class Process:
                     self.leaving, self.replaceable = "was outside a step", True
                     self.fail(FaultKind.OUT_OF_MEMORY)
                     yield from self.obey()
+                yield from self.between_steps()
                 yield from self.train_step() if self.step < world.steps else self.complete()
                 if not self.in_loop:
                     break
@@ -131,12 +143,31 @@ class Process:
         yield from self.obey()
 
     def declare(self):
-        self.send(Ready((self.world.group,), can_reload=True), self.generation)
+        self.send(Ready((self.world.group,), can_reload=True, can_shrink=self.world.can_shrink), self.generation)
+
+    def between_steps(self):
+        def held():
+            return self.limit is not None and self.step >= self.limit
+
+        self.take_snapshot()
+        if held():
+            self.begin_wait("a pause")
+        while held():
+            if self.halt:
+                self.send(Reply(self.halt.number, boundary=self.step))
+                self.halt = None
+            self.take_snapshot()
+            yield lambda: not held() or self.halt or self.inbox or (self.snapshot and self.snapshot.step <= self.step)
+            if self.stopped or self.inbox:
+                raise Cut
+        self.wait, self.passed = None, self.step
 
     def train_step(self):
         world = self.world
-        self.take_snapshot()
         yield world.moment()
+        if self.carriers and world.rigid_from <= self.step:
+            self.fail(FaultKind.COMMUNICATION)
+            raise Cut
         self.raise_error()
         key = (self.running_in, self.step)
         try:
@@ -147,7 +178,9 @@ class Process:
                 raise
         else:
             labels = world.arrived[key]
-            if self.comparing and any(labels[rank] != labels[peer] for rank, peer in world.replica_pairs):
+            if self.comparing and any(
+                labels[rank] != labels[peer] for rank, peer in world.replica_pairs if {rank, peer} <= labels.keys()
+            ):
                 self.fail(FaultKind.MISMATCH)
                 raise Cut
             self.verified = self.step
@@ -166,7 +199,6 @@ class Process:
             raise Cut
 
     def complete(self):
-        self.take_snapshot()
         self.send(Done(self.step))
         self.begin_wait("the end")
         while True:
@@ -190,9 +222,10 @@ class Process:
         if not self.stopped:
             arrived[self.rank] = self.label
         self.begin_wait(what)
-        yield lambda: len(arrived) == world.size or self.stopped or key[0] in world.broken
+        size = world.size - len(self.carriers)
+        yield lambda: len(arrived) == size or self.stopped or key[0] in world.broken
         self.wait = None
-        if len(arrived) < world.size or self.stopped or (key[0] in world.broken and world.rng.random() < 0.5):
+        if len(arrived) < size or self.stopped or (key[0] in world.broken and world.rng.random() < 0.5):
             if not self.stopped:
                 self.fail(FaultKind.COMMUNICATION)
             raise Cut
@@ -236,6 +269,7 @@ class Process:
             corrupted=self.corrupted,
             checksums=(self.checksums(self.step, self.label),) * intact,
             verified=self.verified,
+            rigid="it is rigid" * (self.world.rigid_from <= self.step),
         )
         self.reply(order, holdings=holdings)
 
@@ -291,7 +325,8 @@ class Process:
         world = self.world
         arrived = world.arrived.setdefault((generation, "restore"), {})
         arrived[self.rank] = (self.step, self.label)
-        yield lambda: len(arrived) == world.size or self.generation > generation
+        self.carriers = {each.rank: each.carrier for each in order.carried}
+        yield lambda: len(arrived) == world.size - len(self.carriers) or self.generation > generation
         if self.generation > generation:
             return
         sources = [move.source for move in order.transfers if move.destination == self.rank]
@@ -312,5 +347,5 @@ class Process:
             world.check_donor(sources[0], self.step, self.label, order)
             if self.garbles:
                 self.garbles, self.label = False, GARBLED
-        self.verified = None
+        self.verified, self.passed = None, -1
         self.reply(order, checksums=self.checksums(self.step, self.label) if sources or reloading else None)

@@ -8,6 +8,7 @@ import heapq
 import itertools
 import random
 
+from simulation.operators import Operators
 from simulation.ranks import GARBLED, GOOD, TORN, Process
 from ttp.core.events import Answer, FromRank, Pulse, Send, Tick
 from ttp.core.incident import IncidentReport
@@ -19,8 +20,10 @@ from ttp.core.messages import (
     Fault,
     Heartbeat,
     Hello,
+    LauncherHello,
     Lost,
     Outcome,
+    Promote,
     Replace,
     ReplicaGroup,
     Reply,
@@ -33,7 +36,7 @@ from ttp.errors import FaultKind
 TIME_LIMIT_S = 3000
 HARMLESS = {"suspend": 1, "hold_gil": 1, "debug": 1}
 HARMFUL = {"kill": 8, "raise": 10, "freeze": 2, "hang": 2, "flip": 3, "damage": 1, "fill_disk": 1, "preempt": 1}
-HARMFUL |= {"garble": 2, "error_between": 2, "quit": 0.3}
+HARMFUL |= {"garble": 2, "error_between": 2, "quit": 0.3, "break_set_up": 0.5, "report": 2}
 ERRORS = [
     kind for kind in FaultKind if kind not in (FaultKind.NON_FINITE, FaultKind.MISMATCH, FaultKind.BAD_CHECKPOINT)
 ]
@@ -55,11 +58,16 @@ class World:
         self.harmless = rng.random() < 0.1
         self.loss, self.repeats = (0 if self.harmless else rng.choice([0, 0, 0.01])), rng.choice([0, 0.05])
         self.bad_batch = rng.randrange(self.steps) if not self.harmless and rng.random() < 0.05 else None
-        strategies = rng.choice([Policy.strategies] * 6 + [("save",), ("retry",), ("replace",), ("reload",)])
+        strategies = rng.choice(
+            [Policy.strategies] * 8 + [(name,) for name in Policy.strategies] + [("retry", "shrink", "reload")] * 2
+        )
         self.policy = Policy(
             strategies,
-            phase_timeout_s=8,
+            phase_timeout_s=30 if self.harmless else 8,
             replacement_timeout_s=12,
+            shrink_after_s=rng.choice([0, 0.3, 30]),
+            min_ranks=rng.choice([1, 1, min(2, self.size)]),
+            engine_timeout_s=2,
             silence_timeout_s=4,
             hang_timeout_s=7,
             budget=rng.choice([None] * 9 + [Budget(2, 5)]),
@@ -69,8 +77,11 @@ class World:
             keep_checkpoints=rng.choice([1, 2]),
         )
         self.job = Job(self.size, self.policy, "checkpoints")
+        self.can_shrink, self.rigid_from, self.unfit = rng.random() < 0.9, rng.choice([0, 4] + [10**6] * 8), 0
+        self.operators = Operators(self)
         self.now, self._queue, self._numbers = 0.0, [], itertools.count()
         self.processes, self.current, self._channels, self._delivered = [], {}, {}, {}
+        self.started = {}  # by rank and incarnation
         self.arrived, self.broken = {}, set()  # collectives by generation; generations that have lost a connection
         self.disk, self.staged, self.disk_full, self.damaged, self.failed_saves = {}, {}, False, False, 0
         self.floor, self._commits = 0, {}  # the step that all ranks have reached
@@ -82,7 +93,9 @@ class World:
 
     def run(self):
         for rank in range(self.size):
-            self.start(rank, 0)
+            self.current[rank] = self.start(rank, 0)
+        self.handle(LauncherHello(self.size, (), spares=self.rng.choice([0, 1])))
+        self.operators.plan()
         kinds = HARMLESS if self.harmless else HARMLESS | HARMFUL
         time_s = self.rng.choice([0, 0.3, 0.6])
         for _ in range(self.rng.randint(1, 10)):
@@ -93,7 +106,7 @@ class World:
                 assert self._queue, "nothing more can happen"
                 due_s, _, function, arguments = heapq.heappop(self._queue)
                 self.now = max(self.now, due_s, self.suspended_until)
-                assert self.now < TIME_LIMIT_S, "the job neither finished nor stopped"
+                assert self.now < TIME_LIMIT_S and self.events < 50_000, "the job neither finished nor stopped"
                 function(*arguments)
                 for process in self.processes:
                     if process.blocked_on and process.blocked_on():
@@ -119,9 +132,10 @@ class World:
     # Processes.
 
     def start(self, rank, incarnation):
-        process = self.current[rank] = Process(self, rank, incarnation)
+        process = self.started[rank, incarnation] = Process(self, rank, incarnation)
         self.processes.append(process)
         self.later(0, self.proceed, process)
+        return process
 
     def proceed(self, process):
         if not process.alive or process.hung:
@@ -154,7 +168,8 @@ class World:
         self.log(process, "exits with", code)
         process.alive, process.blocked_on = False, None
         self.processes.remove(process)
-        self.broken.add(process.running_in)
+        if process.in_loop:
+            self.broken.add(process.running_in)
         self.disconnect(process)
         self.later(self.rng.random() * 0.02, self.handle, Lost(process.rank, process.incarnation, "ended", code))
 
@@ -201,11 +216,14 @@ class World:
         self.transmit(process, "up", self.handle, FromRank(process.rank, process.incarnation, generation, message))
 
     def deliver(self, process, order, generation):
+        process.unread.append((order, generation))
+        self.read(process)
+
+    def read(self, process):
         if process.alive and (process.frozen or process.mute):
-            self._channels["down", process] = self.now + 0.5
-            self.later(0.5, self.deliver, process, order, generation)
+            self.later(0.5, self.read, process)
         elif process.alive:
-            process.receive(order, generation)
+            process.receive(*process.unread.popleft())
 
     # The controller.
 
@@ -233,19 +251,27 @@ class World:
             self.handle(Tick())
 
     def obey(self, command):
+        self.operators.hear(command)
         match command:
             case Send(ranks, generation, order):
                 self.check_order(order)
                 for rank in ranks:
                     self.transmit(self.current[rank], "down", self.deliver, self.current[rank], order, generation)
+            case Replace(rank, incarnation, beside=True):
+                assert (rank, incarnation) not in self.started
+                self.start(rank, incarnation)
+            case Promote(rank, incarnation):
+                self.exported.discard(rank)
+                self.current[rank] = self.started[rank, incarnation]
+            case Evict(rank, incarnation):
+                self.note_holders()
+                self.fence(self.started[rank, incarnation])
             case Replace(rank, incarnation):
-                assert incarnation > self.current[rank].incarnation
+                assert (rank, incarnation) not in self.started
                 self.note_holders()
                 self.fence(self.current[rank])
                 self.exported.discard(rank)
-                self.start(rank, incarnation)
-            case Evict(rank):
-                self.fence(self.current[rank])
+                self.current[rank] = self.start(rank, incarnation)
             case IncidentReport():
                 self.reports.append(command)
                 self.excuse = "" if command.recovered else self.excuse
@@ -257,12 +283,13 @@ class World:
     # Faults.
 
     def strike(self, kind):
-        process = self.rng.choice(list(self.current.values()))
+        process = self.rng.choice(self.processes or list(self.current.values()))
         self.log("FAULT", kind, process)
         if kind in HARMFUL:
             self.struck.append(kind if self.job.stage == "training" or kind == "quit" else "early")
         # With every rank frozen or hung, nobody waits for anybody, and the job is only paused.
         others = [p for p in self.current.values() if p is not process and p.connected and not (p.frozen or p.hung)]
+        others = [p for p in others if p.rank not in self.job.state.carriers]
         match kind:
             case "kill":
                 self.exit(process, -9)
@@ -275,11 +302,16 @@ class World:
                 process.hung = True
                 self.later(300, self.exit, process, -9)
             case "flip" if process.label == GOOD and not process.stopped and self.job.state.verified is not None:
-                process.label = f"flipped {next(self._numbers)}" if self.group.count > 1 else GOOD
+                replicas = [rank for rank in self.job.state.active() if self.shard(rank) == self.shard(process.rank)]
+                process.label = f"flipped {next(self._numbers)}" if len(replicas) > 1 else GOOD
             case "garble":
                 process.garbles = True
             case "error_between":  # The second kind meets each replacement too.
                 self.errors_between[process.rank] = self.rng.choice([1, 1, 10**6])
+            case "break_set_up":
+                self.unfit = self.rng.choice([1, 10**6])
+            case "report":
+                self.operators.report_fault(process)
             case "quit":
                 process.quits = True
             case "damage" if self.disk:
@@ -340,8 +372,11 @@ class World:
     def note_holders(self):
         if self.excuse or (self.job.stage == "starting" and not self.floor):
             return
+        retiring = [self.started[rank, member.incarnation] for rank, member in self.job.state.retiring.items()]
         live = [
-            p for p in self.current.values() if p.alive and p.label == GOOD and p.step >= self.floor and p.connected
+            p
+            for p in (*self.current.values(), *retiring)
+            if p.alive and p.label == GOOD and p.step >= self.floor and p.connected
         ]
         shards = self.size // self.group.count
         if any(p.corrupted for p in self.current.values()):
@@ -369,6 +404,7 @@ class World:
         self.check_label(label, self.shard(source), step, "sent", self.job.state.generation)
 
     def check_order(self, order):
+        self.note_holders()
         if Action.RELOAD in order.actions:
             assert order.step >= self.floor or self.excuse, "good state was thrown away"
             self.floor, self.poisoned = order.step, False
@@ -388,26 +424,38 @@ class World:
 
     def commit(self, process, key):
         labels = self.arrived[key]
-        assert len(labels) == self.size, "a step was applied without all gradients"
+        assert sorted([*labels, *process.carriers]) == list(range(self.size)), "a batch was left out, or used twice"
+        assert set(process.carriers.values()) <= labels.keys(), "a batch had no carrier"
+        assert len(labels) >= self.policy.min_ranks, "the job shrank too far"
+        assert self.operators.paused_at is None or key[1] < self.operators.paused_at, "a paused job trained on"
         if any(label != GOOD for label in labels.values()):
             for rank, label in labels.items():
                 self.check_label(label, self.shard(rank), key[1], "trained on", key[0])
         self._commits[key] = self._commits.get(key, 0) + 1
-        if self._commits[key] == self.size:
+        if self._commits[key] == len(labels):
             self.floor = process.step
 
     def check_outcome(self):
         outcome, best = self.outcome, max((step for step, label in self.disk.items() if label == GOOD), default=None)
+        self.operators.check_settled()
         if self.harmless:
-            assert not outcome.failure and not self.reports, "a healthy job was disturbed"
-        if not outcome.failure:
-            assert "quit" in self.struck or (self.floor == self.steps and len(self.exported) == self.size), (
-                "success was claimed too early"
+            assert not outcome.failure, "a healthy job was stopped"
+            planned = ("drain", "grow", "retry", "save") if self.operators.asked else ()
+            assert all(each.strategy in planned and not each.kind for each in self.reports), (
+                "a healthy job was disturbed"
             )
+        if outcome.stopped:
+            assert not self.floor or self.excuse or best >= self.floor, "a stop lost good state"
+            return "stopped"
+        if not outcome.failure:
+            assert "quit" in self.struck or (
+                self.floor == self.steps and self.exported >= set(range(self.size)) - set(outcome.absent)
+            ), "success was claimed too early"
             if self.policy.checkpointing and not (self.disk_full or self.damaged or self.loss):
                 assert best == self.steps or "quit" in self.struck, "there is no final checkpoint"
             return "finished"
         strategies, simple = self.policy.strategies, not (self.loss or self.policy.budget) and self.bad_batch is None
+        simple &= not self.operators.meddled
         replaceable = "reload" in strategies or ("replace" in strategies and self.group.count > 1 and not self.exported)
         if simple and replaceable and self.struck in (["kill"], ["freeze"], ["hang"]):
             assert "reload" not in strategies and any(member.done for member in self.job.state.members), "it gave up"

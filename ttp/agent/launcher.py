@@ -21,6 +21,7 @@ from ttp.core.messages import (
     Lost,
     Notice,
     Outcome,
+    Promote,
     Refusal,
     Replace,
     StopRequest,
@@ -59,7 +60,9 @@ class Launcher:
             except TimeoutError:
                 raise unreachable(controller, credentials) from None
             call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(LAUNCHER_METHOD)()
-            await call.write(encode(Envelope(LauncherHello(spec.world_size, tuple(range(spec.world_size))))))
+            await call.write(
+                encode(Envelope(LauncherHello(spec.world_size, tuple(range(spec.world_size)), spec.spares)))
+            )
             answer = await _read(call)
             if answer is None:
                 raise ControllerLost("the controller closed the connection. See its log for the reason.")
@@ -118,11 +121,13 @@ class Launcher:
     async def _obey(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]", environment: dict[str, str]) -> None:
         while body := await _read(call):
             match body:
-                case Replace(rank, incarnation):
+                case Replace(rank, incarnation, beside):
                     self._quiet.clear()
-                    await self._pool.start(rank, incarnation, environment)
-                case Evict(rank):
-                    self._pool.evict(rank)
+                    await self._pool.start(rank, incarnation, environment, beside=beside)
+                case Promote(rank, incarnation):
+                    self._pool.promote(rank, incarnation)
+                case Evict(rank, incarnation, gently):
+                    self._pool.evict(rank, incarnation, _EXIT_GRACE_S * gently)
                 case Notice(text, details):
                     self._say(text, details)
                     self._quiet.set()
@@ -150,7 +155,7 @@ class Launcher:
         assert worker.rank is not None and worker.exit_code is not None
         lost = Lost(worker.rank, worker.incarnation, describe_exit(worker.exit_code), worker.exit_code)
         self._send(lost)
-        if worker.exit_code:
+        if worker.exit_code and worker is self._pool.ranks.get(worker.rank):
             self._failed.append(worker)
             if self._abandoned:
                 self._end(Outcome(f"rank {lost.rank} {lost.cause}"))
@@ -179,10 +184,11 @@ class Launcher:
     async def _wind_down(self, outcome: Outcome) -> Outcome:
         culprit = self._failed[0] if self._failed else None
         if not outcome.failure:
-            await self._wait_for_ranks(None)
+            await self._wait_for_ranks(_TERMINATION_S if outcome.stopped else None)
             # Their exit codes come after the controller has let them go.
             culprit = None
-            for worker in self._pool.ranks.values():
+            judged = () if outcome.stopped else sorted(self._pool.ranks.keys() - set(outcome.absent))
+            for worker in (self._pool.ranks[rank] for rank in judged):
                 code = -signal.SIGKILL if worker.exit_code is None else worker.exit_code
                 if code < 0 and not self._abandoned:
                     self._say(f"rank {worker.rank} {describe_exit(code)} after its work was complete", "")

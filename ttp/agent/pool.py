@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ttp.agent import linux
 from ttp.agent.output import Pump
@@ -26,7 +26,6 @@ class Worker:
     rank: int | None = None
     incarnation: int = 0
     exit_code: int | None = None
-    pumps: list[Pump] = field(default_factory=list)
 
     def tell(self, environment: dict[str, str], *, start: bool) -> None:
         with contextlib.suppress(ConnectionError):  # Its exit is reported in the usual way.
@@ -40,6 +39,7 @@ class Pool:
         self._spec = spec
         self._live: dict[int, Worker] = {}
         self._spares: list[Worker] = []
+        self._pumps: list[Pump] = []
         self._unclaimed_exits: dict[int, int] = {}
         self._forking = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -47,27 +47,43 @@ class Pool:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._start_template()
 
-    async def start(self, rank: int, incarnation: int, environment: dict[str, str]) -> None:
-        self.evict(rank)
+    async def start(self, rank: int, incarnation: int, environment: dict[str, str], *, beside: bool = False) -> None:
+        if not beside and rank in self.ranks:
+            self.evict(rank, self.ranks[rank].incarnation)
         worker = self._spares.pop(0) if self._spares else await self._fork()
         if linux.is_stopped(worker.pid):
             linux.signal_group(worker.pid, signal.SIGCONT)
         worker.rank, worker.incarnation = rank, incarnation
-        self.ranks[rank] = worker
+        if not beside:
+            self.ranks[rank] = worker
         self._changed.set()
         spec = self._spec
         spec.error_file(rank).unlink(missing_ok=True)
         worker.tell(environment | spec.rank_environment(rank, incarnation), start=True)
         worker.socket.close()
         for stream, pipe in enumerate(worker.pipes, start=1):
-            worker.pumps.append(Pump(pipe, spec.log_file(rank), stream, spec.console.prefix(spec.role, rank, stream)))
-            worker.pumps[-1].start()
+            self._pumps.append(Pump(pipe, spec.log_file(rank), stream, spec.console.prefix(spec.role, rank, stream)))
+            self._pumps[-1].start()
+        self._pumps = [pump for pump in self._pumps if pump.is_alive()]
         if worker.exit_code is not None:
             self.on_exit(worker)
 
-    def evict(self, rank: int) -> None:
-        if (worker := self.ranks.get(rank)) and worker.exit_code is None:
+    def promote(self, rank: int, incarnation: int) -> None:
+        """The process may be one that was started elsewhere."""
+        self.ranks.pop(rank, None)
+        if worker := self._find(rank, incarnation):
+            self.ranks[rank] = worker
+
+    def evict(self, rank: int, incarnation: int, grace_s: float = 0) -> None:
+        if grace_s:
+            asyncio.get_running_loop().call_later(grace_s, self.evict, rank, incarnation)
+        elif worker := self._find(rank, incarnation):
             linux.signal_group(worker.pid)
+
+    def _find(self, rank: int, incarnation: int) -> Worker | None:
+        return next(
+            (each for each in self._live.values() if (each.rank, each.incarnation) == (rank, incarnation)), None
+        )
 
     def traced_ranks(self) -> set[int]:
         return {rank for rank, worker in self.ranks.items() if worker.exit_code is None and linux.is_traced(worker.pid)}
@@ -109,9 +125,8 @@ class Pool:
             self._changed.clear()
             await self._changed.wait()
         asyncio.get_running_loop().remove_signal_handler(signal.SIGCHLD)
-        for worker in self.ranks.values():
-            for pump in worker.pumps:
-                await asyncio.to_thread(pump.join)
+        for pump in self._pumps:
+            await asyncio.to_thread(pump.join)
 
     def _start_template(self) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -15,7 +15,7 @@ from ttp.cli.own_jobs import require_torch
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="A new directory for the job's files.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def chaos(faults: int, seed: int, keep: Path | None, as_json: bool) -> None:
-    """Take one 4-rank job through random faults. Check that it ends with plain DDP's bits, and leaks nothing."""
+    """Take one 4-rank job through random faults and planned moves. Check its bits against plain DDP, and for leaks."""
     require_torch()
     from rich.console import Console
     from rich.progress import Progress

@@ -1,6 +1,7 @@
-"""Torments one job, from inside with `--inject` and from outside with signals, and watches what it uses."""
+"""Torments one job, with `--inject`, with signals and with planned moves, and watches what it uses."""
 
 import contextlib
+import itertools
 import json
 import random
 import re
@@ -17,6 +18,8 @@ from typing import Any
 import psutil
 
 from ttp.cli.own_jobs import start_python
+from ttp.engine import Engine
+from ttp.errors import ControllerLost, Refused
 from ttp.faults.spec import STEP_POINTS
 
 _PROGRAM = "ttp.cli.chaos_training"
@@ -58,6 +61,7 @@ _PASSING = {
 }
 _SIGNALS = {signal.SIGKILL: 6, signal.SIGSTOP: 1}
 _SIGNAL_EVERY_S = 2.5
+_MOVE_EVERY_S = 2.0
 _STALL_S = 120
 # A few cut communicators may be waiting out their timeout at any moment.
 _SLACK = {"descriptors": 30, "threads": 30, "processes": 3, "MiB": 40}
@@ -68,6 +72,7 @@ _INJECTED = re.compile(r"ttp: rank \d+: injecting (\S+) at (\S+),")
 class Report:
     faults: dict[str, int]
     overlapping: int = 0  # injected during a recovery or a save
+    moves: dict[str, int] = field(default_factory=dict)  # that were asked for and done
     incidents: dict[str, int] = field(default_factory=dict)
     median_recovery_s: dict[str, float] = field(default_factory=dict)
     steps: int = 0
@@ -82,6 +87,7 @@ class Report:
 
         medians = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in self.median_recovery_s.items())
         lines = [f"Faults: {listed(self.faults)}", f"In a recovery or a save: {self.overlapping}"]
+        lines += [f"Planned moves: {listed(self.moves)}"]
         lines += [f"Incidents: {listed(self.incidents)}", f"Median recovery: {medians}"]
         lines += [f"{name}: {early:g} early, {late:g} late" for name, (early, late) in self.use.items()]
         verdict = "identical to" if self.identical else "NOT identical to"
@@ -130,8 +136,10 @@ class Chaos:
             (self._directory / "output.log").open("w", buffering=1) as log,
         ):
             launcher = psutil.Process(job.pid)
-            outside = threading.Thread(target=self._strike_from_outside, args=(launcher,), daemon=True)
-            outside.start()
+            outside = [threading.Thread(target=self._strike_from_outside, args=(launcher,), daemon=True)]
+            outside.append(threading.Thread(target=self._make_moves, daemon=True))
+            for thread in outside:
+                thread.start()
             try:
                 for line in job.stdout or ():
                     log.write(line)
@@ -146,7 +154,8 @@ class Chaos:
                 raise
             finally:
                 self._over.set()
-                outside.join()
+                for thread in outside:
+                    thread.join()
         if job.returncode or len(results) < _RANKS:
             self._report.problems.append(f"the job ended with status {job.returncode} ({last})")
         return results
@@ -180,6 +189,26 @@ class Chaos:
                 if self._training.is_set():
                     self._ranks[rng.choice(victims)].send_signal(number)
                     self._faults[f"{number.name} from outside"] += 1
+
+    def _make_moves(self) -> None:
+        rng, report = random.Random(self._seed), self._report
+        victims = [rank for rank in range(_RANKS) if rank != self._witness]
+        moves: dict[str, Callable[[Engine], object]] = {
+            "pause": lambda engine: (engine.pause(), time.sleep(rng.random() / 4), engine.resume()),
+            "save": Engine.save,
+            "drain": lambda engine: engine.drain([rng.choice(victims)]),
+        }
+        turns = itertools.cycle(moves)
+        while not self._over.wait(rng.expovariate(1 / _MOVE_EVERY_S)):
+            if not self._training.is_set():
+                continue
+            name = next(turns)
+            try:
+                with Engine(self._directory / "run", timeout=_STALL_S) as engine:
+                    moves[name](engine)
+                report.moves[name] = report.moves.get(name, 0) + 1
+            except (Refused, ControllerLost, TimeoutError) as error:
+                report.problems += [f"a {name} failed: {error}"] * (not self._over.is_set())
 
     def _measure(self, launcher: psutil.Process) -> dict[str, float]:
         sample: dict[str, float] = {"job's processes": 1 + len(launcher.children(recursive=True))}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ttp.cli.terminal import reporting_errors, say, show_failure
+from ttp.cli.terminal import reporting_errors, say, show_failure, show_stop
 from ttp.controller.server import serve
 from ttp.controller.settings import Settings, load_settings
 from ttp.core.messages import PREEMPTING, Outcome, StopRequest
@@ -27,7 +27,7 @@ def main(config: Path | None, **flags: str | None) -> None:
         outcome = asyncio.run(_run(settings))
     if outcome.failure:
         raise SystemExit(show_failure(outcome, settings.run_dir))
-    say("the job finished")
+    show_stop(outcome, settings.run_dir) if outcome.stopped else say("the job finished")
 
 
 for _name, _field in Settings.model_fields.items():

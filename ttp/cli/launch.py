@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ttp.agent.pool import Pool
 from ttp.agent.spec import NodeSpec
-from ttp.cli.terminal import say, show_failure
+from ttp.cli.terminal import say, show_failure, show_stop
 from ttp.errors import UsageError
 
 
@@ -47,6 +47,7 @@ def launch(
             launcher = Launcher(spec, pool, say)
             outcome = await launcher.run(address, signals)
         if not outcome.failure:
+            show_stop(outcome, spec.run_dir)
             return 0
         code = show_failure(outcome, spec.run_dir)
         return code if launcher.interrupted or outcome.requeue else None

@@ -4,7 +4,9 @@ import click
 
 from ttp.cli.chaos import chaos
 from ttp.cli.demo import demo
+from ttp.cli.reports import incidents, status
 from ttp.cli.run import run
+from ttp.cli.steer import drain, grow, pause, resume, save, stop, strategy
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,6 +15,5 @@ def main() -> None:
     """Fault tolerance for distributed training."""
 
 
-main.add_command(run)
-main.add_command(demo)
-main.add_command(chaos)
+for _command in (run, demo, chaos, status, incidents, pause, resume, save, stop, drain, grow, strategy):
+    main.add_command(_command)

@@ -31,6 +31,16 @@ from ttp.faults.spec import parse
 @click.option("--spares", type=click.IntRange(0, 64), default=1, help="Processes kept ready to take a rank.")
 @click.option("--strategies", metavar="LIST", help="Strategies to allow.", show_default=",".join(STRATEGY_NAMES))
 @click.option(
+    "--shrink-after",
+    metavar="SECONDS",
+    help="How long to wait for a replacement before going on without it.",
+    show_default="30",
+)
+@click.option("--min-ranks", metavar="N", help="Fewest ranks to shrink to.", show_default="1")
+@click.option(
+    "--drain-stragglers", flag_value="true", default=None, help="Move a persistently slow rank to a new process."
+)
+@click.option(
     "--hang-timeout",
     metavar="SECONDS",
     help="How long ranks may wait for another.",

@@ -13,9 +13,8 @@ from ttp.storage.run_dir import RunDir
 
 
 def say(text: str, details: str = "") -> None:
-    printable = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
     with contextlib.suppress(OSError):  # A closed terminal must not end the job.
-        click.echo(f"ttp: {printable}", err=True)
+        click.echo(f"ttp: {printable(text)}", err=True)
     _show_lines(details)
 
 
@@ -23,11 +22,25 @@ def show_failure(outcome: Outcome, run_dir: Path) -> int:
     """Returns the exit code."""
     _show_lines(outcome.traceback)
     say(f"the job stopped: {outcome.failure}")
+    _show_how_to_resume(run_dir)
+    return REQUEUE_EXIT_CODE if outcome.requeue else 1
+
+
+def show_stop(outcome: Outcome, run_dir: Path) -> None:
+    if outcome.stopped:
+        say("the job stopped on request")
+        _show_how_to_resume(run_dir)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _show_how_to_resume(run_dir: Path) -> None:
     directory = RunDir(run_dir).checkpoints
     if saved := checkpoints.steps(directory):
         say(f"the newest checkpoint is {checkpoints.final_path(directory, saved[-1])}")
         say(f"to resume, run again with --run-dir {run_dir}")
-    return REQUEUE_EXIT_CODE if outcome.requeue else 1
 
 
 def _show_lines(text: str) -> None:

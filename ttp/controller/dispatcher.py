@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
+from dataclasses import replace
 
+from ttp.controller.engine import EngineService
 from ttp.controller.metrics import Metrics
 from ttp.controller.rendezvous import Rendezvous
-from ttp.core.events import Answer, Event, FromRank, Pulse, Send, Tick
+from ttp.core.events import Answer, Event, FromRank, Pulse, Send, Settled, Tick
 from ttp.core.incident import IncidentReport
 from ttp.core.machine import Job
 from ttp.core.messages import (
     DISCONNECTED,
     PING_S,
+    Action,
     Entry,
     Evict,
     Heartbeat,
@@ -21,7 +25,9 @@ from ttp.core.messages import (
     Lookup,
     Lost,
     Notice,
+    Order,
     Outcome,
+    Promote,
     RankMessage,
     Refusal,
     Replace,
@@ -29,6 +35,7 @@ from ttp.core.messages import (
     Traced,
     Welcome,
 )
+from ttp.core.requests import Offer, RankFault, Registered, StopComplete
 from ttp.storage.run_dir import RunDir
 from ttp.wire.codec import Envelope, encode
 from ttp.wire.sockets import connections
@@ -63,7 +70,9 @@ class Dispatcher:
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._run_dir = run_dir
         self._opening_notices = notices
-        self._ranks: dict[int, Peer] = {}
+        self.engine = EngineService(job, run_dir, self.handle)
+        self._processes: dict[tuple[int, int], Peer] = {}  # by rank and incarnation
+        self._holders: dict[int, int] = {}  # the incarnation that is each rank, if it is not the first
         self._launchers: list[Peer] = []
         self._rendezvous = Rendezvous(0)
         self._timer: asyncio.TimerHandle | None = None
@@ -80,7 +89,7 @@ class Dispatcher:
         elif (envelope.term, envelope.incarnation) != (TERM, peer.incarnation):
             return
         elif isinstance(body, Entry | Lookup):
-            if envelope.generation == self.job.state.generation:
+            if envelope.generation == self.job.state.generation and peer is self.holder_of(peer.rank):
                 self._use_store(peer.rank, body)
         elif isinstance(body, RankMessage):
             if isinstance(body, Heartbeat):
@@ -97,8 +106,8 @@ class Dispatcher:
     def closed(self, peer: Peer) -> None:
         if peer in self._launchers:
             self._launchers.remove(peer)
-        if peer.rank is not None and self._ranks.get(peer.rank) is peer:
-            del self._ranks[peer.rank]
+        if peer.rank is not None and (peer.rank, peer.incarnation) in self._processes:
+            del self._processes[peer.rank, peer.incarnation]
             self.handle(Lost(peer.rank, peer.incarnation, DISCONNECTED))
 
     def handle(self, event: Event, sender: Peer | None = None) -> None:
@@ -110,19 +119,25 @@ class Dispatcher:
                     sender.refuse(reason)
                 case Answer(Welcome() as welcome) if sender and isinstance(event, Hello):
                     sender.rank, sender.incarnation = event.rank, welcome.incarnation
-                    self._ranks[event.rank] = sender
+                    self._processes[event.rank, welcome.incarnation] = sender
                     sender.send(welcome, self.job.state.generation)
                 case Send(ranks, generation, order):
-                    for rank in self._ranks.keys() & ranks:
-                        self._ranks[rank].send(order, generation)
-                case Replace() | Evict():
-                    self._fence(command)
+                    for peer in filter(None, map(self.holder_of, ranks)):
+                        peer.send(order, generation)
+                case Replace() | Promote() | Evict():
+                    self._change_process(command)
+                case Settled():
+                    self.engine.settle(command)
+                case Registered() | RankFault() | StopComplete() | Offer():
+                    self.engine.report(command)
                 case Notice(text, details):
                     log.info("%s", f"{text}\n{details}".rstrip())
                     self._tell_launchers(command)
+                    self.engine.report(command)
                 case IncidentReport():
-                    self._report(command)
+                    self._report(replace(command, time=time.time()))
                 case Outcome():
+                    self.engine.report(None)
                     self._tell_launchers(command)
                     self.outcome.set_result(command)
         deadline = self.job.deadline_s
@@ -130,6 +145,9 @@ class Dispatcher:
             if self._timer:
                 self._timer.cancel()
             self._timer = None if deadline is None else loop.call_at(deadline, self._tick)
+
+    def holder_of(self, rank: int) -> Peer | None:
+        return self._processes.get((rank, self._holders.get(rank, 0)))
 
     def _tick(self) -> None:
         self._timer = None
@@ -139,7 +157,7 @@ class Dispatcher:
 
     def _feel_pulses(self) -> None:
         """A rank that holds the GIL sends no message, but its gRPC library still pings."""
-        overdue = [self._ranks[rank] for rank in self.job.overdue() if rank in self._ranks]
+        overdue = list(filter(None, map(self.holder_of, self.job.overdue())))
         quiet_s = {
             (each.peer[0].removeprefix("::ffff:"), each.peer[1]): each.quiet_s()
             for each in (connections() if overdue else ())
@@ -163,6 +181,7 @@ class Dispatcher:
             peer.send(Welcome(0, self.job.state.policy.heartbeat_s))
             for text in self._opening_notices:
                 peer.send(Notice(text))
+            self.handle(hello)
 
     def _use_store(self, rank: int, body: Entry | Lookup) -> None:
         generation = self.job.state.generation
@@ -170,17 +189,31 @@ class Dispatcher:
             self._rendezvous = Rendezvous(generation)
         store = self._rendezvous
         for asker, entries in store.put(body) if isinstance(body, Entry) else store.look_up(rank, body.keys):
-            if asker in self._ranks:
-                self._ranks[asker].send(entries, generation)
+            if peer := self.holder_of(asker):
+                peer.send(entries, generation)
 
-    def _fence(self, command: Replace | Evict) -> None:
-        if old := self._ranks.pop(command.rank, None):
-            old.refuse(f"the job has given up on this process, which was rank {command.rank}.")
+    def _change_process(self, command: Replace | Promote | Evict) -> None:
+        match command:
+            case Evict(rank, incarnation, gently):
+                self._fence(rank, incarnation, gently=gently)
+            case Replace(rank, incarnation, beside=False):
+                self._fence(rank, self._holders.get(rank, 0))
+                self._holders[rank] = incarnation
+            case Promote(rank, incarnation):
+                self._holders[rank] = incarnation
         for launcher in self._launchers:
             if command.rank in launcher.launches:
                 launcher.send(command)
 
+    def _fence(self, rank: int, incarnation: int, *, gently: bool = False) -> None:
+        old, state = self._processes.pop((rank, incarnation), None), self.job.state
+        if old and gently:
+            old.send(Order(state.orders + 1, (Action.EXIT,), state.policy.phase_timeout_s), state.generation)
+        elif old:
+            old.refuse(f"the job has given up on this process, which was rank {rank}.")
+
     def _report(self, report: IncidentReport) -> None:
+        self.engine.report(report)
         self.metrics.record(report)
         log.info("%s", report.line())
         self._tell_launchers(Notice(report.line()))

@@ -60,6 +60,7 @@ def _find_checkpoints(run_dir: RunDir, world_size: int) -> tuple[list[int], list
     if found.world_size != world_size:
         raise UsageError(
             f"{found.path} was saved by {found.world_size} ranks, and this job has {world_size}. "
+            "That would change the global batch, and each rank's place in the data. "
             f"Run with {found.world_size} ranks, or give another --run-dir to start afresh."
         )
     inexact = f"; NOT EXACT: {found.inexact}" if found.inexact else ""
@@ -71,7 +72,9 @@ async def _build_server(dispatcher: Dispatcher) -> grpc.aio.Server:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     methods = {"Rank": dispatcher.from_rank, "Launcher": dispatcher.from_launcher}
     handlers = {name: _stream_handler(dispatcher, receive) for name, receive in methods.items()}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(SERVICE, handlers), dispatcher.engine.handlers()]
+    )
     checker = health.aio.HealthServicer()
     await checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)

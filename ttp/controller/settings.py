@@ -42,6 +42,12 @@ class Settings(BaseSettings):
     replacement_timeout: Seconds = Field(
         Policy.replacement_timeout_s, description="Seconds for a replacement to finish its set-up."
     )
+    shrink_after: Annotated[float, BeforeValidator(quantities.seconds)] = Field(
+        Policy.shrink_after_s, ge=0, le=10**7, description="Seconds to wait for a replacement before shrinking."
+    )
+    min_ranks: int = Field(Policy.min_ranks, ge=1, description="Fewest ranks to shrink to.")
+    drain_stragglers: bool = Field(Policy.drain_stragglers, description="Drain a rank that is persistently slow.")
+    engine_timeout: Seconds = Field(Policy.engine_timeout_s, description="Seconds for a manager to choose a strategy.")
     heartbeat_interval: Seconds = Field(Policy.heartbeat_s, description="Seconds between a rank's heartbeats.")
     silence_timeout: Seconds = Field(
         Policy.silence_timeout_s,
@@ -79,6 +85,13 @@ class Settings(BaseSettings):
             )
         return seconds
 
+    @field_validator("min_ranks")
+    @classmethod
+    def _fits(cls, count: int, others: ValidationInfo) -> int:
+        if count > others.data.get("world_size", count):
+            raise ValueError(f"the job has only {others.data['world_size']} ranks")
+        return count
+
     @field_validator("strategies", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
@@ -106,6 +119,10 @@ class Settings(BaseSettings):
             strategies=self.strategies,
             phase_timeout_s=self.phase_timeout,
             replacement_timeout_s=self.replacement_timeout,
+            shrink_after_s=self.shrink_after,
+            min_ranks=self.min_ranks,
+            drain_stragglers=self.drain_stragglers,
+            engine_timeout_s=self.engine_timeout,
             heartbeat_s=self.heartbeat_interval,
             silence_timeout_s=self.silence_timeout,
             hang_timeout_s=self.hang_timeout,

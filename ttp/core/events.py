@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ttp.core.incident import IncidentReport
 from ttp.core.messages import (
     Evict,
     Hello,
+    LauncherHello,
     Lost,
-    Notice,
     Order,
     Outcome,
+    Promote,
     RankMessage,
     Refusal,
     Replace,
@@ -17,6 +17,7 @@ from ttp.core.messages import (
     Traced,
     Welcome,
 )
+from ttp.core.requests import News, Request, Result
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,27 @@ class Tick:
 
 
 @dataclass(frozen=True)
+class Asked:
+    """Every ticket is settled once, sooner or later."""
+
+    ticket: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Managed:
+    """A cluster manager has come or gone."""
+
+    attached: bool
+
+
+@dataclass(frozen=True)
+class Settled:
+    ticket: int
+    answer: Result | Refusal
+
+
+@dataclass(frozen=True)
 class Answer:
     """For the sender of the `Hello` being handled."""
 
@@ -55,5 +77,5 @@ class Send:
     order: Order
 
 
-Event = Hello | FromRank | Lost | StopRequest | Traced | Pulse | Tick
-Command = Answer | Send | Replace | Evict | Notice | IncidentReport | Outcome
+Event = Hello | FromRank | Lost | StopRequest | Traced | Pulse | Tick | LauncherHello | Asked | Managed
+Command = Answer | Send | Replace | Promote | Evict | Outcome | Settled | News

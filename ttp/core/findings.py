@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from ttp.core.calls import mismatch, name_calls
 from ttp.core.incident import Error, Incident
 from ttp.core.ladder import Choice, Ladder
-from ttp.core.messages import Holdings
+from ttp.core.messages import Holdings, Lost
 from ttp.core.planner import NoPlan
+from ttp.core.requests import RankFault
 from ttp.core.state import JobState
 from ttp.core.strategies import RELOAD, REPLACE, SAVE
 from ttp.core.words import name_ranks
@@ -26,9 +27,21 @@ def note_error(incident: Incident, error: Error) -> None:
         incident.error = incident.error or error
 
 
+def note_loss(state: JobState, incident: Incident, lost: Lost) -> None:
+    incident.note_loss(lost, state.policy.max_repeats)
+    if (lost.rank, lost.incarnation) not in incident.condemned:
+        incident.give_up(state.spend_budget())
+        state.commands.append(RankFault(lost.rank, cause=lost.cause, incident=incident.number))
+
+
 def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings) -> None:
     incident.reached = max(incident.reached, held.reached)
     incident.ballots[rank] = held.checksums
+    if held.rigid and not state.rigid:
+        state.rigid = held.rigid
+        if state.carriers:  # That is what cut the step short.
+            incident.findings.append(f"the job cannot stay shrunk, as {held.rigid}")
+            incident.cut_by_rigidity = True
     if held.verified is not None:
         state.note_verified(held.verified)
     if held.corrupted and not incident.distrust:
@@ -38,6 +51,18 @@ def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings
 def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
     """Once everybody has stopped."""
     _confirm_suspect(state, incident, holdings)
+    _forgive_if_progressed(incident, holdings)
+    _judge_leavers(state, incident, holdings)
+    _name_wrong_calls(incident, holdings)
+    if len(incident.distinct_checksums()) > 1:
+        _judge_dispute(state, incident, holdings)
+    elif incident.unexplained_mismatches > 1 and state.comparing:
+        # They part within the step, each time that it is run.
+        state.stop_comparing()
+        incident.failures.clear()
+
+
+def _forgive_if_progressed(incident: Incident, holdings: Mapping[int, Holdings]) -> None:
     newest = max((step for held in holdings.values() for step in held.steps), default=0)
     if (
         incident.step is not None
@@ -48,6 +73,9 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
         incident.failures.clear()  # The last attempt worked, and this fault followed on its heels.
         incident.deaths.clear()
         incident.left.clear()
+
+
+def _judge_leavers(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
     for rank, member in enumerate(state.members):
         held = holdings.get(rank, Holdings())
         if member.finished and not (member.done and member.launched):
@@ -59,17 +87,14 @@ def examine(state: JobState, incident: Incident, holdings: Mapping[int, Holdings
     for rank, times in Counter(rank for rank, _ in incident.left).most_common(1):
         if times >= state.policy.max_repeats:
             incident.give_up(f"{times} processes in a row have failed as rank {rank}")
+
+
+def _name_wrong_calls(incident: Incident, holdings: Mapping[int, Holdings]) -> None:
     waits = {rank: held.stuck_in for rank, held in holdings.items() if held.stuck_in}
     found, incident.cut_calls = mismatch(waits), incident.cut_calls or name_calls(waits)
     error = incident.error
     if found and not incident.findings and (not error or error.may_be_echo):
         incident.findings.append(found[1])
-    if len(incident.distinct_checksums()) > 1:
-        _judge_dispute(state, incident, holdings)
-    elif incident.unexplained_mismatches > 1 and state.comparing:
-        # They part within the step, each time that it is run.
-        state.stop_comparing()
-        incident.failures.clear()
 
 
 def going_in_circles(state: JobState, incident: Incident) -> bool:
@@ -88,6 +113,9 @@ def note_choice(state: JobState, incident: Incident, choice: Choice, holdings: M
     incident.strategy, incident.step = name, plan.step
     incident.replaced |= name == REPLACE.name
     incident.evicted |= any(rank in holdings and not holdings[rank].leaving for rank in choice.renew)
+    incident.moved |= (
+        (state.carriers.keys() ^ plan.carriers.keys() | choice.swap) if incident.move and name != SAVE.name else set()
+    )
     incident.outvoted.update(plan.outvoted)
     if name == RELOAD.name:
         incident.reached_unknown |= not incident.reached
@@ -117,7 +145,8 @@ def note_success(state: JobState, incident: Incident, step: int) -> None:
 def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
     """Nobody was lost meanwhile, so the error was a real one."""
     error, incident.suspect = incident.suspect, None
-    if error is None:
+    explained, incident.cut_by_rigidity = incident.cut_by_rigidity, False
+    if error is None or (explained and not error.fault.kind.loses_state):
         return
     held = holdings.get(-1 if error.rank is None else error.rank)
     left = [rank for rank, member in enumerate(state.members) if member.finished and not member.done]
@@ -134,9 +163,11 @@ def _confirm_suspect(state: JobState, incident: Incident, holdings: Mapping[int,
     elif fault.kind is FaultKind.MISMATCH and error.raised:
         error = Error(None, fault)
         incident.unexplained_mismatches += len(incident.distinct_checksums()) == 1
+    if error.rank is not None:
+        state.commands.append(RankFault(error.rank, fault.kind, fault.summary, incident.number))
     if incident.strategy == SAVE.name:
         incident.save_error = f"saving raised {fault.summary}" if error.raised else fault.summary
-        incident.error = incident.error or error
+        incident.error = incident.error if incident.move else incident.error or error
     else:
         incident.error, incident.code_skipped = error, bool(held and held.leaving and not fault.kind.loses_state)
         incident.give_up(state.spend_budget())

@@ -82,9 +82,9 @@ class Hangs:
             return self._conclude(self._probe)
         self._plan()
         if self._probe is None and self.deadline_s is not None and state.now_s >= self.deadline_s:
-            order = state.new_order(Action.PROBE)
-            self._probe = _Probe(order.number, state.now_s + _ANSWER_S, set(state.connected()) - self._mute)
-            state.send(state.connected(), order)
+            order, asked = state.new_order(Action.PROBE), set(state.connected()) - state.carriers.keys()
+            self._probe = _Probe(order.number, state.now_s + _ANSWER_S, asked - self._mute)
+            state.send(sorted(asked), order)
             self._plan()
         return None
 
@@ -177,7 +177,7 @@ class Hangs:
         while unexplored:
             if wait := waits.get(unexplored.pop()):
                 if not wait.peers:
-                    return set(range(len(self._state.members)))
+                    return set(self._state.active())
                 unexplored += set(wait.peers) - involved
                 involved.update(wait.peers)
         return involved

@@ -25,6 +25,9 @@ class IncidentReport:
     kind: str = ""  # of the error, if there was one
     skipped: bool = False
     redone_at_least: bool = False
+    training_ranks: int = 0  # afterwards
+    world_size: int = 0
+    time: float = 0  # of its end, in seconds since 1970; the core has no such clock, and leaves it to the controller
 
     def line(self) -> str:
         seconds = f"{self.duration_s:.3f} s"
@@ -32,7 +35,8 @@ class IncidentReport:
             redone = f"{self.steps_redone} step{'' if self.steps_redone == 1 else 's'} redone"
             if self.redone_at_least:
                 redone = f"{self.steps_redone} or more steps redone"
-            result = f"{self.strategy} took {seconds}, resumed at step {self.step}, {redone}"
+            shrunk = f" on {self.training_ranks} of {self.world_size} ranks" * (self.training_ranks < self.world_size)
+            result = f"{self.strategy} took {seconds}, resumed at step {self.step}{shrunk}, {redone}"
             result += ", its update skipped" * self.skipped
         elif self.strategy:
             result = f"{self.strategy} took {seconds}, step {self.step} saved"
@@ -60,15 +64,34 @@ class Error:
 
 
 @dataclass
+class Move:
+    """A reason to stop the ranks that is no fault."""
+
+    cause: str
+    ranks: frozenset[int] = frozenset()  # to drain
+    shrink: bool = False  # so they get no new processes
+    failure: str = ""
+    open_to_choice: bool = False
+
+
+@dataclass
 class Incident:
     number: int
     started_s: float
+    world_size: int
+    were_carried: frozenset[int]
+    move: Move | None = None
+    condemned: dict[tuple[int, int], str] = field(default_factory=dict)  # processes that the manager found faulty
+    preferred: str = ""  # the strategy that was chosen from outside, for this round
+    waited: bool = False  # for replacements, as long as is worth while if the job can shrink
+    dead_end: str = ""  # why some rank will get no new process
     losses: dict[tuple[int, int], Lost] = field(default_factory=dict)  # by rank and incarnation
     error: Error | None = None  # the latest that no loss explains
     suspect: Error | None = None  # may yet prove to be the echo of a loss
     findings: list[str] = field(default_factory=list)
     ballots: dict[int, tuple[Checksums, ...]] = field(default_factory=dict)  # of this round, by rank
     outvoted: set[int] = field(default_factory=set)
+    moved: set[int] = field(default_factory=set)  # drained, or back
     request: str = ""
     hopeless: str = ""  # why training cannot go on, whatever state is left
     distrust: str = ""  # why no rank's live state may be used, until all have reloaded
@@ -82,6 +105,7 @@ class Incident:
     non_finite: Counter[int] = field(default_factory=Counter)  # by step
     cut_calls: str = ""  # the collectives that the survivors were in
     code_skipped: bool = False  # the error came outside a step, and a new process will not go back there
+    cut_by_rigidity: bool = False  # in this round
     evicted: bool = False  # a live rank, in case the error sticks to its process
     phases_s: dict[str, float] = field(default_factory=dict)
     strategy: str = ""  # being tried
@@ -92,6 +116,10 @@ class Incident:
     reached: int = 0
     reached_unknown: bool = False  # all ranks were lost, and the last heartbeat may be behind
     inexact: str = ""
+
+    @property
+    def faultless(self) -> bool:
+        return self.move is not None and not (self.losses or self.error or self.suspect or self.condemned)
 
     def note_loss(self, lost: Lost, max_repeats: int) -> None:
         self.losses[lost.rank, lost.incarnation] = lost
@@ -113,6 +141,7 @@ class Incident:
 
     def cause(self) -> str:
         causes = [f"rank {lost.rank} {lost.cause}" for lost in self.losses.values()]
+        causes += [f"rank {key[0]} {cause}" for key, cause in self.condemned.items() if key not in self.losses]
         if len(causes) > 4:
             causes[3:] = [f"{len(causes) - 3} more losses"]
         if self.error and not (self.outvoted and self.error.fault.kind is FaultKind.MISMATCH):
@@ -121,10 +150,13 @@ class Incident:
             causes.append(f"which gloo raises when a collective is skipped or mismatched: {self.cut_calls}")
         if self.outvoted:
             causes.append(f"{name_ranks(self.outvoted)} held corrupt state, by the other replicas' checksums")
-        return ", ".join(dict.fromkeys(filter(None, [*causes, *self.findings, self.request])))
+        return ", ".join(
+            dict.fromkeys(filter(None, [self.move.cause if self.move else "", *causes, *self.findings, self.request]))
+        )
 
-    def report(self, now_s: float, strategy: str, *, recovered: bool) -> IncidentReport:
-        ranks = {rank for rank, _ in self.losses} | self.outvoted
+    def report(self, now_s: float, strategy: str, *, training_ranks: int) -> IncidentReport:
+        recovered = training_ranks > 0
+        ranks = {rank for rank, _ in (*self.losses, *self.condemned)} | self.outvoted | self.moved
         if self.error and self.error.rank is not None:
             ranks.add(self.error.rank)
         stacks = [self.error.fault.traceback if self.error else "", *(lost.stack for lost in self.losses.values())]
@@ -143,4 +175,6 @@ class Incident:
             kind=self.error.fault.kind if self.error else "",
             skipped=self.skipped,
             redone_at_least=self.reached_unknown,
+            training_ranks=training_ranks,
+            world_size=self.world_size,
         )

@@ -1,21 +1,26 @@
 """Chooses what to do with a stopped job: the first strategy that is allowed and can work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ttp.core.incident import Incident
+from ttp.core.incident import Incident, Move
 from ttp.core.messages import Holdings
-from ttp.core.planner import NoPlan, Plan, Survey, plan_repair, plan_save
+from ttp.core.planner import NoPlan, Plan, Survey, choose_carriers, plan_repair, plan_save
 from ttp.core.roster import Status
 from ttp.core.state import JobState
-from ttp.core.strategies import RELOAD, REPLACE, RESTART, RETRY, SAVE, Strategy
+from ttp.core.strategies import RELOAD, REPLACE, RESTART, RETRY, SAVE, SHRINK, SWAP, SWAP_BY_DISK, Strategy
+
+Ranks = frozenset[int]
+_NOBODY: Ranks = frozenset()
 
 
 @dataclass(frozen=True)
 class Choice:
     strategy: Strategy
     plan: Plan
-    renew: frozenset[int] = frozenset()  # ranks to give to new processes first
+    renew: Ranks = _NOBODY  # to give to new processes first
+    dismiss: Ranks = _NOBODY  # whose processes are to end, with no new ones
+    swap: Ranks = _NOBODY  # to give to their understudies
 
 
 class Ladder:
@@ -29,10 +34,16 @@ class Ladder:
             [rank for rank, member in enumerate(members) if member.declared and member.declared.has_private_state],
             incident.ballots if state.comparing else {},
         )
-        self._absent = not all(member.present for member in members)
+        self._missing = frozenset(rank for rank, member in enumerate(members) if not member.present)
+        # The job can go on without these as it did before, unless that may be what is wrong.
+        carried = self._missing & (state.carriers.keys() | incident.were_carried)
+        self._idle = _NOBODY if not carried or self._rigidity() or self._shortage(carried) else carried
+        self._needed = self._missing - self._idle
         self._leaving = frozenset(
             {rank for rank, held in holdings.items() if held.leaving}
             | {rank for rank, member in enumerate(members) if member.finished}
+            | {rank for rank, incarnation in incident.condemned if members[rank].incarnation == incarnation}
+            - self._missing
         )
         self._best: Plan | NoPlan | None = NoPlan(incident.distrust) if incident.distrust else None
 
@@ -42,60 +53,157 @@ class Ladder:
         self._best = self._best or plan_save(self._survey)
         return self._best
 
+    @property
+    def impatient(self) -> bool:
+        """Whether shrinking comes before waiting for replacements."""
+        if self._incident.preferred == REPLACE.name or not self._allows(SHRINK) or not self._needed:
+            return False
+        return self._incident.waited or not all(self._state.members[rank].on_its_way for rank in self._needed)
+
     def choose(self) -> Choice | None:
         """None when all that is left is to end the job."""
-        gone = any(member.status is Status.GONE and not member.finished for member in self._state.members)
-        if self._incident.hopeless or gone:
+        incident = self._incident
+        if incident.hopeless or (incident.preferred == SAVE.name and incident.written is not None):
             return self._save()
-        return self._retry() or self._replace() or self._reload() or self._save()
+        return next((choice for _, choice in self.options()), None)
+
+    def options(self) -> Iterator[tuple[str, Choice]]:
+        """All that can work, best first. A choice may be only the first part of the strategy that it is named for."""
+        rungs = {RETRY.name: self._retry, SHRINK.name: self._shrink} if self.impatient else {RETRY.name: self._retry}
+        rungs |= {
+            REPLACE.name: self._replace,
+            SHRINK.name: self._shrink,
+            RELOAD.name: self._reload,
+            SAVE.name: self._save,
+        }
+        for name in sorted(rungs, key=lambda name: name != self._incident.preferred):
+            if choice := rungs[name]():
+                yield name, choice
+
+    def drain(self, move: Move) -> Choice | str | None:
+        """A text says why it cannot be done at all, and None that it cannot be done now."""
+        state = self._state
+        if self._needed or self._leaving or not isinstance(self.best, Plan):
+            return None
+        absent = self._idle | move.ranks if move.shrink else self._idle
+        if move.shrink and (obstacle := self.obstacle(absent)):
+            return f"the job cannot shrink, as {obstacle}"
+        if not move.shrink and not all(r in state.understudies and state.understudies[r].present for r in move.ranks):
+            return None
+        plan, swap = self._repair(move.ranks, absent), _NOBODY if move.shrink else move.ranks
+        if isinstance(plan, Plan) and not self._is_worse(plan):
+            return (self._insure(plan) if move.shrink else None) or Choice(SWAP, plan, swap=swap)
+        if not self._reloadable():
+            return "no other rank holds that state, and the program has no reload handler"
+        if self._incident.written is None:
+            return self._save() or self._incident.save_error
+        return Choice(SWAP_BY_DISK, self._load(self._incident.written, absent), swap=swap)
+
+    def obstacle(self, absent: Ranks | None = None) -> str:
+        """Why the job cannot go on without these ranks; by default, all that it lacks."""
+        members = self._state.members
+        absent = self._missing | self._leaving if absent is None else absent
+        if rigidity := self._rigidity():
+            return rigidity
+        if not all(member.declared and member.declared.can_shrink for member in members):
+            return "the program has no downgrade_rebuild handler"
+        if any(member.finished for member in members):
+            return "training has reached its end"
+        return self._shortage(absent) or f"{SHRINK.attempts} attempts have failed" * (not self._has_attempts(SHRINK))
 
     def can_reload(self) -> bool:
-        state, members = self._state, self._state.members
-        if RELOAD.name not in state.policy.strategies or not all(m.declared and m.declared.can_reload for m in members):
+        if not self._allows(RELOAD) or not self._reloadable():
             return False
         # With nothing else left it is worth more attempts.
-        attempts = RELOAD.attempts if isinstance(self.best, Plan) else state.policy.max_repeats
+        attempts = RELOAD.attempts if isinstance(self.best, Plan) else self._state.policy.max_repeats
         return self._incident.failures[RELOAD.name] < attempts
+
+    def _allows(self, strategy: Strategy) -> bool:
+        return strategy.name in self._state.policy.strategies
 
     def _has_attempts(self, strategy: Strategy) -> bool:
         return self._incident.failures[strategy.name] < strategy.attempts
 
-    def _suspects(self) -> frozenset[int]:
+    def _reloadable(self) -> bool:
+        return all(member.declared and member.declared.can_reload for member in self._state.members)
+
+    def _rigidity(self) -> str:
+        state = self._state
+        if state.carriers and not self._has_attempts(RETRY):
+            return "an error keeps coming back while it is shrunk"
+        return state.rigid or "the ranks' weights differ" * bool(state.differing)
+
+    def _shortage(self, absent: Ranks) -> str:
+        state = self._state
+        if (left := len(state.members) - len(absent)) < state.policy.min_ranks:
+            return f"{left} ranks would be left, and min_ranks is {state.policy.min_ranks}"
+        return "the other ranks do not hold a whole copy of the state" * (choose_carriers(state.layout, absent) is None)
+
+    def _suspects(self) -> Ranks:
         """The live rank to end, since an error may stick to a process."""
         error = self._incident.error
-        if self._absent or self._leaving or self._incident.evicted or error is None or error.rank is None:
-            return frozenset()
-        return frozenset({error.rank})
+        if self._needed or self._leaving or self._incident.evicted or error is None or error.rank is None:
+            return _NOBODY
+        return frozenset({error.rank}) - self._missing
 
-    def _repair(self, without: frozenset[int] = frozenset()) -> Plan | NoPlan:
+    def _recall(self, absent: Ranks) -> Ranks | None:
+        """The ranks that are needed, and that no process was asked for. None if one is not to come back."""
+        members = self._state.members
+        gone = frozenset(rank for rank in self._missing - absent if members[rank].status is Status.GONE)
+        return None if any(members[rank].barred for rank in gone) else gone
+
+    def _repair(self, without: Ranks, absent: Ranks) -> Plan | NoPlan:
+        """With no state from the first, and no part for the second."""
         if self._incident.distrust:
             return self.best
         holdings = {rank: held for rank, held in self._survey.holdings.items() if rank not in without}
-        return plan_repair(replace(self._survey, holdings=holdings))
+        return plan_repair(replace(self._survey, holdings=holdings), absent)
+
+    def _load(self, step: int, absent: Ranks) -> Plan:
+        return Plan(step, carriers=choose_carriers(self._state.layout, absent) or {})
+
+    def _is_worse(self, plan: Plan) -> bool:
+        best = self.best
+        return isinstance(best, Plan) and (not plan.inexact, plan.step) < (not best.inexact, best.step)
+
+    def _insure(self, plan: Plan) -> Choice | None:
+        """A rank that trains alone has no replica, so its state is saved first."""
+        state = self._state
+        alone = len(plan.carriers) == len(state.members) - 1 > len(state.carriers)
+        return self._save() if alone and state.policy.checkpointing and plan.step not in (0, *state.saved) else None
 
     def _retry(self) -> Choice | None:
-        if RETRY.name not in self._state.policy.strategies or self._absent or self._leaving:
+        if not (self._allows(RETRY) or self._incident.faultless) or self._needed or self._leaving:
             return None
-        plan = self._repair() if self._has_attempts(RETRY) else None
+        plan = self._repair(_NOBODY, self._idle) if self._has_attempts(RETRY) else None
         return Choice(RETRY, plan) if isinstance(plan, Plan) else None
 
     def _replace(self) -> Choice | None:
-        if REPLACE.name not in self._state.policy.strategies:
+        state = self._state
+        returning = self._needed and not self._leaving and all(state.members[r].on_its_way for r in self._needed)
+        if not (self._allows(REPLACE) or (returning and self._needed <= state.carriers.keys())):
             return None
-        renew = self._leaving or self._suspects()
+        renew, recall = self._leaving or self._suspects(), self._recall(self._idle)
         # Losses have a limit of their own.
-        if not (self._absent or self._leaving or ((renew or self._incident.losses) and self._has_attempts(REPLACE))):
+        if not (self._needed or self._leaving or ((renew or self._incident.losses) and self._has_attempts(REPLACE))):
             return None
-        plan = self._repair(renew)
-        if isinstance(plan, NoPlan):
+        plan = self._repair(renew, self._idle)
+        if isinstance(plan, NoPlan) or recall is None or (renew and self._is_worse(plan) and self.can_reload()):
             return None
-        best = self.best if renew else plan
-        worse = isinstance(best, Plan) and (not plan.inexact, plan.step) < (not best.inexact, best.step)
-        return None if worse and self.can_reload() else Choice(REPLACE, plan, renew)
+        return Choice(REPLACE, plan, renew | recall)
+
+    def _shrink(self) -> Choice | None:
+        if not self._allows(SHRINK) or not (self._needed or self._leaving or self._incident.losses) or self.obstacle():
+            return None
+        plan = self._repair(self._leaving, self._missing | self._leaving)
+        if isinstance(plan, NoPlan) or (self._leaving and self._is_worse(plan) and self.can_reload()):
+            return None
+        return self._insure(plan) or Choice(SHRINK, plan, dismiss=self._leaving)
 
     def _reload(self) -> Choice | None:
         state = self._state
-        if not self.can_reload():
+        absent = self._missing if self.impatient and not self.obstacle(self._missing) else self._idle
+        if not self.can_reload() or (recall := self._recall(absent)) is None:
             return None
         if save := self._save():  # Live state goes by way of a checkpoint, so that no step is lost.
             return save
@@ -103,8 +211,10 @@ class Ladder:
         if step is None:
             afresh = isinstance(self.best, NoPlan) and all(member.launched for member in state.members)
             return Choice(RESTART, Plan(0)) if afresh else None
-        sticks = not self._has_attempts(RETRY) and REPLACE.name in state.policy.strategies
-        return Choice(RELOAD, Plan(step), self._leaving or (self._suspects() if sticks else frozenset()))
+        sticks = not self._has_attempts(RETRY) and self._allows(REPLACE)
+        return Choice(
+            RELOAD, self._load(step, absent), recall | (self._leaving or (self._suspects() if sticks else _NOBODY))
+        )
 
     def _save(self) -> Choice | None:
         """Always allowed: good state is never dropped."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from ttp.core.events import Answer, Command, Event, FromRank, Pulse, Send, Tick
+from ttp.core.events import Answer, Asked, Command, Event, FromRank, Managed, Pulse, Send, Tick
 from ttp.core.incident import Error
 from ttp.core.messages import (
     DISCONNECTED,
@@ -11,12 +11,15 @@ from ttp.core.messages import (
     Committed,
     Differing,
     Done,
+    Evict,
     Fault,
     Goodbye,
     Heartbeat,
     Hello,
+    LauncherHello,
     Lost,
     Outcome,
+    Promote,
     Ready,
     Refusal,
     Reply,
@@ -24,12 +27,16 @@ from ttp.core.messages import (
     Traced,
     Welcome,
 )
+from ttp.core.newcomers import set_up_result
 from ttp.core.policy import Policy
 from ttp.core.recovery import Recovery
+from ttp.core.requests import JobStatus, Registered
 from ttp.core.roster import Member, Status, refusal
 from ttp.core.schedule import Schedule
 from ttp.core.startup import Startup
 from ttp.core.state import JobState
+from ttp.core.status import describe
+from ttp.core.steering import Steering
 from ttp.core.strategies import SET_UP
 from ttp.core.watch import Finding, Watch
 from ttp.errors import FaultKind
@@ -38,6 +45,7 @@ from ttp.errors import FaultKind
 class Stage(StrEnum):
     STARTING = "starting"
     TRAINING = "training"
+    PAUSED = "paused"
     RECOVERING = "recovering"
     ENDED = "ended"
 
@@ -50,6 +58,7 @@ class Job:
         self._startup: Startup | None = Startup(state, self._recover)
         self._recovery: Recovery | None = None
         self._watch, self._schedule = Watch(state), Schedule(state)
+        self._steering = Steering(state, self._schedule, self._recover)
         self._incidents = 0
         self._scan_s = 0.0
 
@@ -59,7 +68,12 @@ class Job:
             return Stage.ENDED
         if self._startup:
             return Stage.STARTING
-        return Stage.RECOVERING if self._recovery else Stage.TRAINING
+        if self._recovery:
+            return Stage.RECOVERING
+        return Stage.PAUSED if self._steering.paused else Stage.TRAINING
+
+    def status(self) -> JobStatus:
+        return describe(self.state, self.stage, self._incidents, self._recovery, self._steering)
 
     @property
     def deadline_s(self) -> float | None:
@@ -69,7 +83,7 @@ class Job:
         silence = self._watch.silence
         due = [self._recovery.deadline_s if self._recovery else None]
         due += [self._watch.deadline_s] if self._running or self._repairing else []
-        due += [self._schedule.deadline_s] if self._training else []
+        due += [self._schedule.deadline_s, self._steering.pauses.until_s] if self._training else []
         return min([self._scan_s, *(silence.real(each) for each in due if each is not None and not silence.held)])
 
     def overdue(self) -> list[int]:
@@ -82,7 +96,8 @@ class Job:
 
     @property
     def _running(self) -> bool:
-        return bool(self._startup) or (self._training and not self._schedule.holding_ranks)
+        held = self._schedule.holding_ranks or self._steering.halt.step is not None
+        return bool(self._startup) or (self._training and not held)
 
     @property
     def _repairing(self) -> set[int] | None:
@@ -93,11 +108,21 @@ class Job:
         match event:
             case Hello():
                 self._on_hello(event)
+            case Asked(ticket, request):
+                self._steering.on_request(ticket, request, self._recovery)
             case _ if self.state.ended:
                 pass
+            case LauncherHello():
+                self.state.spares = event.spares
+            case Managed(attached):
+                self.state.managed = attached
+                if self._recovery and not attached:
+                    self._recovery.on_manager_gone()
             case FromRank() if self._is_current(event.rank, event.incarnation):
                 self._watch.silence.hear(event.rank)
-                self._on_message(event)
+                self._on_newcomers_message(event) if self._is_newcomer(event.rank) else self._on_message(event)
+            case FromRank() if self._is_understudy(event.rank, event.incarnation):
+                self._on_understudys_message(event)
             case Pulse() if self._is_current(event.rank, event.incarnation):
                 self._watch.silence.feel(event.rank, event.age_s)
             case Lost():
@@ -114,15 +139,22 @@ class Job:
                 if self._recovery and not self._recovery.closed:
                     self._recovery.on_tick(self._watch.excused)
         self._move_on()
-        # A rank that is let go may reach the snapshot's step at once.
-        return sorted(
-            self.state.take_commands(), key=lambda c: isinstance(c, Send) and Action.RESUME in c.order.actions
-        )
+        if outcome := self.state.outcome:
+            for part in (self._schedule, self._steering):
+                part.close(f"the job has ended{f': {outcome.failure}' * bool(outcome.failure)}.")
+        commands = self.state.take_commands()
+        for command in commands:
+            if isinstance(command, Promote):  # The silence of the rank's last process is not this one's.
+                self._watch.silence.hear(command.rank)
+        # A rank that is let go may at once reach the step of a snapshot or a halt.
+        return sorted(commands, key=lambda c: isinstance(c, Send) and Action.RESUME in c.order.actions)
 
     def _move_on(self) -> None:
         state, startup, recovery = self.state, self._startup, self._recovery
         if state.ended:
             return
+        if recovery and not recovery.training:
+            self._steering.advance(recovery, training=False)
         if startup and startup.outcome:
             recovery.end_in_set_up(startup.outcome) if recovery else state.end(startup.outcome)
         elif startup and state.layout:
@@ -136,17 +168,28 @@ class Job:
             self._startup.restart()
         if recovery and recovery.closed:
             self._recovery = None
-        if not (self._recovery or state.ended) and all(member.finished for member in state.members):
+        if not (self._recovery or state.ended) and all(
+            m.finished or r in state.carriers for r, m in enumerate(state.members)
+        ):
             if self._startup or not state.policy.checkpointing or state.step in (0, *state.saved):
                 state.end(Outcome())
             else:
                 self._recover().close_job()
         if self._training:
-            self._schedule.advance()
+            self._steering.advance(self._recovery, training=True)
+        if self._training:
+            self._schedule.advance(self._steering.halt.step)
 
     def _is_current(self, rank: int, incarnation: int) -> bool:
         member = self.state.members[rank]
         return member.incarnation == incarnation and member.connected
+
+    def _is_newcomer(self, rank: int) -> bool:
+        """Whether its process has yet to join a job that goes without it."""
+        return rank in self.state.carriers and rank not in self.state.standing_by
+
+    def _is_understudy(self, rank: int, incarnation: int) -> bool:
+        return rank in self.state.understudies and self.state.understudies[rank].incarnation == incarnation
 
     def _recover(self) -> Recovery:
         if self._recovery is None or self._recovery.closed:
@@ -156,14 +199,21 @@ class Job:
 
     def _on_hello(self, hello: Hello) -> None:
         state = self.state
-        reason = "the job has ended. Start it again to resume." if state.ended else refusal(hello, state.members)
+        seat = state.understudies.get(hello.rank)
+        returning = hello.rank in state.carriers and state.members[hello.rank].status is Status.GONE
+        if returning and hello.incarnation is None:
+            seat = state.successor(hello.rank)
+        reason = "the job has ended. Start it again to resume." if state.ended else refusal(hello, state.members, seat)
         if reason:
             state.commands.append(Answer(Refusal(reason)))
             return
-        member = state.members[hello.rank]
+        member = seat or state.members[hello.rank]
+        if returning:
+            state.promote(hello.rank, member)
         member.status, member.host, member.pid = Status.JOINED, hello.host, hello.pid
         member.launched = hello.incarnation is not None
-        self._watch.silence.hear(hello.rank)
+        if member is state.members[hello.rank]:
+            self._watch.silence.hear(hello.rank)
         policy = state.policy
         welcome = Welcome(
             member.incarnation,
@@ -174,7 +224,7 @@ class Job:
             checkpoint=state.checkpoints if self._startup and state.saved else "",
             setup_record=member.declared.setup_record if member.declared else b"",
         )
-        state.commands.append(Answer(welcome))
+        state.commands += [Answer(welcome), Registered(hello.rank, hello.host, hello.pid, member.incarnation)]
         if self._startup:
             self._startup.on_hello()
 
@@ -192,22 +242,24 @@ class Job:
                 self._act_on(
                     self._watch.on_heartbeat(rank, beat, running=fresh and self._running, repairing=self._repairing)
                 )
-            case Goodbye() if member.status is Status.JOINED and not self._startup:
-                self._recover().on_unfit(rank, Fault(0, "SystemExit before its replacement had begun to train"))
+            case Goodbye() | Ready() | Fault() if member.status is Status.JOINED and not self._startup:
+                self._on_replacements_message(event)
             case Goodbye(step) if not member.finished:
                 member.status, member.finished, state.step = Status.FINISHED, True, max(state.step, step)
+                self._steering.on_end_of_training()
                 if self._startup:
                     self._startup.on_goodbye()
                 elif fresh and self._recovery:
                     self._recovery.on_committed(rank, Committed(step))
             case _ if self._startup:
                 self._on_set_up_message(self._startup, event)
-            case Ready() as ready if member.status is Status.JOINED:
-                self._on_replacement_ready(rank, ready)
             case Fault() as fault:
                 self._on_fault(event, fault)
             case Reply() as reply:
-                if differing := self._schedule.on_reply(rank, reply):
+                if self._steering.halt.on_reply(rank, reply):
+                    if self._recovery:  # A paused job commits no step, and this is all the proof that it can give.
+                        self._recovery.on_committed(rank, Committed(state.step))
+                elif differing := self._schedule.on_reply(rank, reply):
                     self._recover().on_error(Error(None, differing))
                 elif self._recovery:
                     self._recovery.on_reply(rank, reply)
@@ -217,6 +269,7 @@ class Job:
                 state.stop_comparing()
             case Done(step) if fresh:
                 member.done, state.step = True, step
+                self._steering.on_end_of_training()
                 self._schedule.on_done(rank, step)
 
     def _on_set_up_message(self, startup: Startup, event: FromRank) -> None:
@@ -229,21 +282,40 @@ class Job:
             case Reply() as reply:
                 startup.on_reply(event.rank, reply)
 
-    def _on_replacement_ready(self, rank: int, ready: Ready) -> None:
-        member = self.state.members[rank]
-        if member.declared and ready.groups == member.declared.groups:
-            member.status = Status.READY
-            self._recover().on_arrival(rank)
-        else:
-            summary = "UsageError: its replacement declared other replica groups. Declare the same ones each time."
-            self._recover().on_unfit(rank, Fault(0, summary))
+    def _on_replacements_message(self, event: FromRank) -> None:
+        match set_up_result(self.state.members[event.rank], event):
+            case Lost() as lost:
+                self._on_lost(lost)
+            case Fault() as fault:
+                self._recover().on_unfit(event.rank, fault)
+            case Ready():
+                self._recover().on_arrival(event.rank)
+
+    def _on_newcomers_message(self, event: FromRank) -> None:
+        state, rank = self.state, event.rank
+        match set_up_result(state.members[rank], event):
+            case Lost() as lost:
+                self._on_lost(lost)
+            case Fault() as fault:
+                state.bar(rank, f"its new process raised {fault.summary}")
+                state.notify(f"rank {rank} cannot come back, as {state.members[rank].barred}", fault.traceback)
+                if self._recovery:
+                    self._recovery.reconsider()
+            case Ready() if self._recovery:
+                self._recovery.on_arrival(rank)
+
+    def _on_understudys_message(self, event: FromRank) -> None:
+        match set_up_result(self.state.understudies[event.rank], event):
+            case Lost() as lost:
+                self._on_lost(lost)
+            case Fault() as fault:
+                self._steering.drains.on_understudy_lost(
+                    event.rank, f"raised {fault.summary}", fault.traceback, unfit=True
+                )
 
     def _on_fault(self, event: FromRank, fault: Fault) -> None:
         rank, behind = event.rank, self.state.generation - event.generation
-        joining = self.state.members[rank].status is Status.JOINED
-        if joining and fault.kind is FaultKind.OTHER:
-            self._recover().on_unfit(rank, fault)
-        elif joining or fault.kind is FaultKind.DEVICE_LOST:
+        if fault.kind is FaultKind.DEVICE_LOST:
             self._on_lost(Lost(rank, event.incarnation, f"raised {fault.summary}", stack=fault.traceback))
         elif behind == 0 or (behind == 1 and not self._training):
             self._recover().on_error(Error(rank, fault))
@@ -253,7 +325,7 @@ class Job:
         state.signal = state.signal or request.signal
         if self._startup:
             self._startup.outcome = Outcome(request.reason)
-        elif self._training and state.step in state.saved and all(member.done for member in state.members):
+        elif self._training and state.step in state.saved and all(state.members[rank].done for rank in state.active()):
             state.end(Outcome(request.reason, saved_step=state.step))  # There is nothing more to save.
         else:
             self._recover().on_request(request)
@@ -274,9 +346,18 @@ class Job:
         if not 0 <= lost.rank < len(state.members):
             return
         member = state.members[lost.rank]
-        if lost.incarnation != member.incarnation or member.status is Status.GONE:
+        if self._is_understudy(lost.rank, lost.incarnation):
+            self._steering.drains.on_understudy_lost(lost.rank, lost.cause, lost.stack)
+        elif lost.rank in state.retiring and state.retiring[lost.rank].incarnation == lost.incarnation:
+            state.commands.append(Evict(lost.rank, state.retiring.pop(lost.rank).incarnation))
+        elif lost.incarnation != member.incarnation or member.status is Status.GONE:
             if self._recovery:
                 self._recovery.incident.add_details(lost)
+        elif self._is_newcomer(lost.rank):
+            state.lose_newcomer(lost.rank)
+            state.notify(f"the new process for rank {lost.rank} {lost.cause}", lost.stack)
+            if self._recovery:
+                self._recovery.reconsider()
         elif self._startup:
             self._startup.on_lost(lost)
         elif member.done and member.launched and lost.cause == DISCONNECTED and self._training:

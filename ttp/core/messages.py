@@ -72,6 +72,7 @@ class Holdings:
     checksums: tuple[Checksums, ...] = ()
     verified: int | None = None  # the last step whose gradients came from replicas known to be equal
     stuck_in: Wait | None = None
+    rigid: str = ""  # why this program cannot train without some of its ranks
 
 
 class Action(StrEnum):
@@ -90,6 +91,9 @@ class Action(StrEnum):
     PUBLISH = "publish"  # that checkpoint
     RELEASE = "release"  # from the end of training
     PROBE = "probe"  # send a heartbeat now, with a stack
+    HOLD = "hold"  # at the next step boundary, and say at once which that is
+    HALT = "halt"  # at this step boundary, and say so on reaching it
+    CONTINUE = "continue"
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,19 @@ class Transfer:
 
 @dataclass(frozen=True)
 class PrivateTransfer:
-    """`source` has the best copy of `owner`'s private state."""
+    """`source` has the best copy of `owner`'s private state. `destination` is the owner, or its carrier."""
 
     owner: int
     source: int
+    destination: int
+
+
+@dataclass(frozen=True)
+class Carry:
+    """The job goes without `rank`, and `carrier` does its work."""
+
+    rank: int
+    carrier: int
 
 
 @dataclass(frozen=True)
@@ -133,6 +146,7 @@ class Ready:
     has_private_state: bool = False
     setup_record: bytes = b""
     can_reload: bool = False
+    can_shrink: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,6 +166,7 @@ class Reply:
     inexact: str = ""  # why the rollback or the snapshot was not exact
     checksums: Checksums | None = None  # of the state that it received, loaded or wrote
     missed_at: int | None = None  # its step, if that was past the snapshot's or it was still writing the last
+    boundary: int | None = None  # the step before which it will hold, or has halted
 
 
 @dataclass(frozen=True)
@@ -228,6 +243,9 @@ class Order:
     skip: bool = False  # with RESUME: if this step's gradients are non-finite again, go on without its update
     check_gradients: bool = True  # with RESUME
     movable: bool = False  # with SNAPSHOT: a later step would do as well
+    carried: tuple[Carry, ...] = ()  # with REBUILD
+    growing: bool = False  # with REBUILD: some rank that the job went without is back
+    parameter: str = ""  # a manager's, for the handlers
 
 
 @dataclass(frozen=True)
@@ -252,6 +270,7 @@ class Entries:
 class LauncherHello:
     world_size: int
     ranks: tuple[int, ...]
+    spares: int = 0
 
 
 @dataclass(frozen=True)
@@ -285,6 +304,15 @@ class Replace:
 
     rank: int
     incarnation: int
+    beside: bool = False  # as an understudy: the rank's process goes on
+
+
+@dataclass(frozen=True)
+class Promote:
+    """From now on this process is the rank. The one that was goes on until it is evicted."""
+
+    rank: int
+    incarnation: int
 
 
 @dataclass(frozen=True)
@@ -293,6 +321,7 @@ class Evict:
 
     rank: int
     incarnation: int
+    gently: bool = False  # it has done no wrong, and may exit by itself
 
 
 @dataclass(frozen=True)
@@ -307,6 +336,8 @@ class Outcome:
     traceback: str = ""
     saved_step: int | None = None
     requeue: bool = False
+    stopped: bool = False  # on request, before its last step
+    absent: tuple[int, ...] = ()  # ranks whose processes had no part in the end
 
 
 RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Differing | Done | Goodbye | StopRequest

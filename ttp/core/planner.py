@@ -1,7 +1,7 @@
 """Picks the step to recover to, the donors and the savers."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from ttp.core.checksums import checksums_at, vote
@@ -30,6 +30,7 @@ class Plan:
     finishers: tuple[int, ...] = ()  # wait at the gate, and must finish their step before the plan holds
     inexact: str = ""
     outvoted: tuple[int, ...] = ()  # their checksums differ from those of most replicas
+    carriers: Mapping[int, int] = field(default_factory=dict)  # by rank that the job goes without
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,20 @@ class NoPlan:
     disputed: bool = False  # replicas differ, and no majority says which is right
 
 
-def plan_repair(survey: Survey) -> Plan | NoPlan:
-    """Brings every rank to one step."""
+def plan_repair(survey: Survey, absent: Set[int] = frozenset()) -> Plan | NoPlan:
+    """Brings every rank that is not to stay absent to one step."""
+    carriers = choose_carriers(survey.layout, absent)
+    if carriers is None:
+        return NoPlan("some of the state would have no rank")
 
     def at(step: int, holders: set[int]) -> Plan | None:
-        transfers = _choose_donors(survey, holders)
-        return None if transfers is None else Plan(step, transfers=transfers)
+        transfers = _choose_donors(survey, holders, absent)
+        return None if transfers is None else Plan(step, transfers=transfers, carriers=carriers)
 
     plan = _best(survey, at)
     if isinstance(plan, NoPlan):
         return plan
-    return replace(plan, private=tuple(move for move in plan.private if move.source != move.owner))
+    return replace(plan, private=tuple(move for move in plan.private if move.source != move.destination))
 
 
 def plan_save(survey: Survey) -> Plan | NoPlan:
@@ -69,9 +73,30 @@ def plan_save(survey: Survey) -> Plan | NoPlan:
     return plan
 
 
-def first_savers(layout: Layout) -> tuple[Savers, ...]:
-    """Those of a job that has lost nothing."""
-    return tuple(Savers(shards.kind, tuple(ranks[0] for ranks in shards.holders)) for shards in layout)
+def first_savers(layout: Layout, absent: Collection[int]) -> tuple[Savers, ...]:
+    """Those of a job that is training."""
+    return tuple(
+        Savers(shards.kind, tuple(next(rank for rank in ranks if rank not in absent) for ranks in shards.holders))
+        for shards in layout
+    )
+
+
+def choose_carriers(layout: Layout, absent: Set[int]) -> dict[int, int] | None:
+    """A replica for each absent rank: the lowest for rank 0, and for the others the highest, in turn.
+
+    None if the ranks that are left would not make a whole copy.
+    """
+    carriers: dict[int, int] = {}
+    for shards in layout if absent else ():
+        for replicas in shards.holders:
+            live = [rank for rank in replicas if rank not in absent]
+            if not live or not absent.isdisjoint(shards.leftover):
+                return None
+            for turn, rank in enumerate(rank for rank in replicas if rank and rank in absent):
+                carriers.setdefault(rank, live[-1 - turn % len(live)])
+            if replicas[0] == 0 and 0 in absent:
+                carriers.setdefault(0, live[0])
+    return carriers
 
 
 def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | NoPlan:
@@ -89,7 +114,7 @@ def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | 
             continue
         holders -= outvoted
         if plan := at(step, holders | finishers):
-            private, inexact = _choose_private(survey, step)
+            private, inexact = _choose_private(survey, step, plan.carriers)
             for rank in sorted(holders):
                 if step == max(survey.holdings[rank].steps):
                     inexact = inexact or survey.holdings[rank].inexact
@@ -102,7 +127,7 @@ def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | 
     return next((plan for plan in plans if not plan.inexact), plans[0])
 
 
-def _choose_donors(survey: Survey, holders: set[int]) -> tuple[Transfer, ...] | None:
+def _choose_donors(survey: Survey, holders: set[int], absent: Set[int]) -> tuple[Transfer, ...] | None:
     transfers = []
     load: Counter[int] = Counter()
     for shards in survey.layout:
@@ -115,7 +140,7 @@ def _choose_donors(survey: Survey, holders: set[int]) -> tuple[Transfer, ...] | 
             nearby: defaultdict[str, deque[int]] = defaultdict(deque)
             for rank in anywhere:
                 nearby[survey.hosts[rank]].append(rank)
-            for receiver in (rank for rank in replicas if rank not in holders):
+            for receiver in (rank for rank in replicas if rank not in holders and rank not in absent):
                 candidates = nearby[survey.hosts[receiver]] or anywhere
                 donor = candidates[0]
                 candidates.rotate(-1)
@@ -132,12 +157,12 @@ def _choose_savers(shards: Shards, holders: set[int]) -> Savers:
     return Savers(shards.kind, shards.leftover if holders.issuperset(shards.leftover) else ())
 
 
-def _choose_private(survey: Survey, step: int) -> tuple[tuple[PrivateTransfer, ...], str]:
+def _choose_private(survey: Survey, step: int, carriers: Mapping[int, int]) -> tuple[tuple[PrivateTransfer, ...], str]:
     best: dict[int, tuple[bool, bool, int]] = {}
     for rank, held in survey.holdings.items():
         for copy in held.private:
             if copy.step == step:
-                offer = (copy.exact, rank == copy.owner, rank)
+                offer = (copy.exact, rank == carriers.get(copy.owner, copy.owner), rank)
                 best[copy.owner] = max(offer, best.get(copy.owner, offer))
     inexact = ""
     for owner in sorted(survey.private_owners, reverse=True):
@@ -145,4 +170,5 @@ def _choose_private(survey: Survey, step: int) -> tuple[tuple[PrivateTransfer, .
             inexact = f"every copy of rank {owner}'s private state was lost"
         elif not best[owner][0]:
             inexact = f"what rank {owner} did to its private state after the last update was lost"
-    return tuple(PrivateTransfer(owner, offer[2]) for owner, offer in sorted(best.items())), inexact
+    moves = (PrivateTransfer(owner, offer[2], carriers.get(owner, owner)) for owner, offer in sorted(best.items()))
+    return tuple(moves), inexact

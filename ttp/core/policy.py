@@ -19,6 +19,10 @@ class Policy:
     strategies: tuple[str, ...] = STRATEGY_NAMES
     phase_timeout_s: float = 600
     replacement_timeout_s: float = 600
+    shrink_after_s: float = 30  # of waiting for a replacement that is on its way
+    min_ranks: int = 1
+    drain_stragglers: bool = False
+    engine_timeout_s: float = 10  # for a manager's choice
     heartbeat_s: float = 1
     silence_timeout_s: float = 5
     hang_timeout_s: float | None = None  # None for the process group's

@@ -1,19 +1,21 @@
 """Takes one incident through rounds of: stop everybody, see what is left, run the strategy that `ladder` chooses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ttp.core import findings, orders
+from ttp.core import conclusion, findings, orders
 from ttp.core.audit import Audit
-from ttp.core.incident import Error, Incident
+from ttp.core.incident import Error, Incident, Move
 from ttp.core.ladder import Choice, Ladder
 from ttp.core.messages import Committed, Fault, Holdings, Lost, Outcome, Reply, StopRequest
 from ttp.core.planner import NoPlan, Plan
+from ttp.core.requests import PROCESS, Offer, RankFault, StopComplete
 from ttp.core.state import JobState
 from ttp.core.strategies import (
     ADVANCE,
     ARRIVAL,
     LOAD,
+    OFFER,
     PROOF,
     PUBLISH,
     RELOAD,
@@ -21,6 +23,7 @@ from ttp.core.strategies import (
     RESTORE,
     SAVE,
     SET_UP,
+    SHRINK,
     STOP,
     WRITE,
     Phase,
@@ -35,8 +38,9 @@ class Recovery:
     def __init__(self, state: JobState, number: int) -> None:
         self.closed = False
         self.deadline_s: float | None = None
-        self.incident = Incident(number, state.now_s)
+        self.incident = Incident(number, state.now_s, len(state.members), frozenset(state.carriers))
         self.phase: Phase | None = None
+        self._offer: Offer | None = None  # open until the ranks are told what to do
         self._state = state
         self._holdings: dict[int, Holdings] = {}
         self._audit = Audit()
@@ -48,10 +52,18 @@ class Recovery:
         self._extensions = 0
         self._closing = False
         self._outdated = False  # the plan, by a loss while replacements were awaited
+        self._waiting_since_s: float | None = None  # for replacements
+        self._offered = self._manager_failed = False
+        self._obstacle_told = ""
 
     @property
     def training(self) -> bool:
         return self.phase in (None, PROOF)
+
+    @property
+    def waiting(self) -> bool:
+        """For replacements or for the manager, with nothing under way."""
+        return self.phase in (ARRIVAL, OFFER) and not self.closed
 
     @property
     def repairing(self) -> set[int] | None:
@@ -75,7 +87,56 @@ class Recovery:
     def on_unfit(self, rank: int, fault: Fault) -> None:
         """A replacement failed in its set-up. The next one would run the same code."""
         self.incident.error = Error(rank, fault)
-        self._give_up(f"the replacement for rank {rank} failed in its set-up")
+        self._bar([rank], f"the replacement for rank {rank} failed in its set-up")
+
+    def begin_move(self, move: Move) -> None:
+        self.incident.move = move
+        self._stop()
+
+    def on_managers_faults(self, faults: Sequence[RankFault]) -> None:
+        """A process that it condemns may still hold the only good state, so it is stopped like the others."""
+        state, incident = self._state, self.incident
+        if not (faults or self.training):
+            return
+        state.swap_back()
+        for fault in faults:
+            member = state.members[fault.rank]
+            cause = "was found faulty by the manager" + f" ({fault.cause})" * bool(fault.cause)
+            if (
+                not member.present
+                or fault.rank in state.carriers
+                or (fault.rank, member.incarnation) in incident.condemned
+            ):
+                continue
+            if fault.kind == PROCESS:
+                incident.condemned[fault.rank, member.incarnation] = cause
+                incident.give_up(state.spend_budget())
+                state.commands.append(replace(fault, incident=incident.number))
+            else:
+                incident.suspect = Error(
+                    fault.rank,
+                    Fault(state.step, f"rank {fault.rank} {cause}", kind=FaultKind(fault.kind)),
+                    raised=False,
+                )
+                findings.note_error(incident, incident.suspect)
+                self._audit.disown([fault.rank] * FaultKind(fault.kind).loses_state)
+        if self.phase is None:
+            incident.move = Move("the manager stopped training", open_to_choice=True)
+        self._stop()
+
+    def prefer(self, strategy: str) -> None:
+        if strategy != self.incident.preferred or self.phase is OFFER:
+            self.incident.preferred = strategy
+            self.reconsider()
+
+    def reconsider(self) -> None:
+        if self.waiting:
+            self._decide()
+
+    def on_manager_gone(self) -> None:
+        if self.phase is OFFER:
+            self._state.notify("the manager has gone, so the controller goes by its own policy")
+            self._decide()
 
     def close_job(self) -> None:
         """Every script has ended, and its last step has no checkpoint. Saving that is no incident."""
@@ -84,23 +145,26 @@ class Recovery:
 
     def on_lost(self, lost: Lost) -> None:
         state, incident = self._state, self.incident
+        if lost.rank in state.retiring:  # The old process takes its place again.
+            incident.findings.append(f"the new process for rank {lost.rank} {lost.cause}")
+            self._stop()
+            return
         if state.members[lost.rank].finished:
             state.give_up_on(lost.rank)
         else:
             if incident.suspect and incident.suspect.fault.kind in (FaultKind.COMMUNICATION, FaultKind.OTHER):
                 incident.suspect = None
-            incident.note_loss(lost, state.policy.max_repeats)
-            incident.give_up(state.spend_budget())
-            # Asked for at once, so that its set-up overlaps the stop.
-            wanted = {REPLACE.name, RELOAD.name} & set(state.policy.strategies) and not incident.hopeless
-            state.renew(lost.rank) if wanted else state.give_up_on(lost.rank)
-            if wanted and not state.members[lost.rank].launched:
-                state.notify(f"rank {lost.rank} {lost.cause}; waiting for another process with RANK={lost.rank}")
+            findings.note_loss(state, incident, lost)
+            # Or a batch that kills its rank would kill one carrier after another.
+            incident.failures[SHRINK.name] += self.phase is PROOF and incident.strategy == SHRINK.name
+            self._ask_for_replacement(lost)
         self._holdings.pop(lost.rank, None)
+        self._waiting_since_s = None
         if self.phase in (STOP, ADVANCE):
             self._arrive(lost.rank)
-        elif self.phase is ARRIVAL:  # Losses come in bursts, and one new plan will do for all.
-            self._outdated, self.deadline_s = True, state.now_s
+        elif self.waiting:  # Losses come in bursts, and one new plan will do for all.
+            self._outdated, self._offered, self.deadline_s, incident.preferred = True, False, state.now_s, ""
+            self._offer = None
         elif self.phase not in (WRITE, PUBLISH) or lost.rank in orders.writers(self._plan):
             self._stop()
 
@@ -146,6 +210,13 @@ class Recovery:
         late, limit = sorted(self._awaited), f"{self._timeout_s(self.phase):g} s"
         if self._outdated:
             self._decide()
+        elif self.phase is OFFER:
+            state.notify(f"the manager chose nothing within {limit}, so the controller goes by its own policy")
+            self._manager_failed = True
+            self._decide()
+        elif self.phase is ARRIVAL and state.now_s < self._last_arrival_s():
+            self.incident.waited = True
+            self._decide()
         elif any(map(excused, late)) and not self.incident.request:
             self.deadline_s = state.now_s + self._timeout_s(self.phase)
         elif self.phase in (STOP, ADVANCE) and self._needs_late_ranks():
@@ -155,7 +226,7 @@ class Recovery:
             for rank in late:
                 self.on_lost(Lost(rank, state.members[rank].incarnation, f"did not stop within {limit}"))
         elif self.phase is ARRIVAL:
-            self._give_up(f"no replacement for rank {late[0]} was ready within {limit}")
+            self._bar(late, f"no replacement for rank {late[0]} was ready within {limit}")
         else:
             self._fail(Error(late[0], Fault(0, f"rank {late[0]} took over {limit} to {self.phase.name}"), raised=False))
 
@@ -172,6 +243,36 @@ class Recovery:
         self.incident.give_up(outcome.failure)
         self._end(NoPlan("training had not begun"), outcome.traceback)
 
+    def _ask_for_replacement(self, lost: Lost) -> None:
+        """At once, so that its set-up overlaps the stop."""
+        state, allowed = self._state, self._state.policy.strategies
+        wanted = REPLACE.name in allowed or (RELOAD.name in allowed and SHRINK.name not in allowed)
+        if lost.rank in self.incident.were_carried:
+            state.lose_newcomer(lost.rank)
+        elif wanted and not self.incident.hopeless:
+            state.ask_for(lost.rank, lost.cause)
+        else:
+            state.give_up_on(lost.rank)
+
+    def _bar(self, ranks: Sequence[int], reason: str) -> None:
+        self.incident.dead_end = self.incident.dead_end or reason
+        for rank in ranks:
+            self._state.bar(rank, reason)
+        self._stop() if self.training else self.reconsider()
+
+    def _last_arrival_s(self) -> float:
+        if self._waiting_since_s is None:
+            self._waiting_since_s = self._state.now_s
+        return self._waiting_since_s + self._state.policy.replacement_timeout_s
+
+    def _arrival_deadline_s(self) -> float:
+        """First the time to think of shrinking, and then the time to give up."""
+        state, incident, last_s = self._state, self.incident, self._last_arrival_s()
+        if SHRINK.name not in state.policy.strategies or incident.waited or incident.preferred == REPLACE.name:
+            return last_s
+        coming = all(state.members[rank].on_its_way for rank in self._awaited)
+        return min(last_s, last_s - state.policy.replacement_timeout_s + state.policy.shrink_after_s * coming)
+
     def _needs_late_ranks(self) -> bool:
         """They may only be in a long evaluation, and the state would go with them."""
         ladder = Ladder(self._state, self.incident, self._holdings)
@@ -185,11 +286,13 @@ class Recovery:
             return policy.silence_timeout_s
         if phase in (STOP, ADVANCE):  # Those that have stopped wait as they would in a collective.
             return max(policy.hang_timeout_s or self._state.group_timeout_s, policy.silence_timeout_s)
+        if phase is OFFER:
+            return policy.engine_timeout_s
         return policy.replacement_timeout_s if phase is ARRIVAL else policy.phase_timeout_s
 
     def _give_up(self, reason: str) -> None:
         self.incident.give_up(reason)
-        if self.phase is ARRIVAL:
+        if self.waiting:
             self._decide()
         elif self.training:
             self._stop()
@@ -204,12 +307,16 @@ class Recovery:
                     error.fault.summary,
                 )
             self._state.notify(f"skipping a checkpoint: {error.fault.summary}")
+        elif self._state.retiring and error.may_be_echo:  # most likely of a new process's end
+            self.incident.findings.append("the swap was cut short")
         else:
             self.incident.suspect = error
         self._stop()
 
     def _stop(self) -> None:
         self._state.generation += 1
+        self._state.swap_back()
+        self._offered, self._waiting_since_s, self.incident.preferred = False, None, ""
         self._holdings.clear()
         self.incident.ballots.clear()
         self._next_phases, self._extensions = [], 0
@@ -224,11 +331,16 @@ class Recovery:
         last_chance = incident.request or incident.failures[SAVE.name] + 1 >= SAVE.attempts
         unlimited = phase is PROOF or (phase in (WRITE, PUBLISH) and last_chance)
         self.deadline_s, self._outdated = None if unlimited else state.now_s + self._timeout_s(phase), False
+        if phase is ARRIVAL:
+            self.deadline_s = self._arrival_deadline_s()
+        elif phase is not OFFER:
+            self._offer = None
         if phase in (RESTORE, LOAD):
             self._audit.expect(self._plan, incident.ballots if state.comparing else {})
         if phase is PUBLISH:
             state.unconfirmed.add(self._plan.step)
         if phase is PROOF:
+            state.retire()
             order = state.resume_order(
                 self._plan.step, skip=state.policy.non_finite == "skip" and self._plan.step in incident.non_finite
             )
@@ -237,6 +349,9 @@ class Recovery:
         if phase.actions:
             self._order = order.number
             orders.send(state, order, self._awaited, self._plan)
+        if phase in (RESTORE, LOAD):
+            state.standing_by = {r for r in self._plan.carriers if r in self._holdings and state.members[r].present}
+            state.carriers = dict(self._plan.carriers)
         if not self._awaited:
             self._complete()
 
@@ -251,12 +366,25 @@ class Recovery:
             self._awaited.remove(rank)
             if not self._awaited:
                 self._complete()
+            elif self.phase is STOP and self.incident.condemned:
+                self._leave_condemned_behind()
+
+    def _leave_condemned_behind(self) -> None:
+        """If the others hold the state, there is no need to find out whether these can still answer."""
+        state, condemned = self._state, self.incident.condemned
+        if len(self._awaited) > len(condemned):
+            return
+        late = [(rank, state.members[rank].incarnation) for rank in self._awaited]
+        if all(process in condemned for process in late):
+            best = Ladder(state, self.incident, self._holdings).best
+            if isinstance(best, Plan) and not best.inexact:
+                self.on_lost(Lost(*late[0], condemned[late[0]]))
 
     def _complete(self) -> None:
         if self.phase is PUBLISH:
             self.incident.written, self.incident.failures[SAVE.name] = self._plan.step, 0
             self._state.note_saved(self._plan.step)
-        if self.phase in (STOP, ADVANCE, PUBLISH) or self._outdated:
+        if self.phase in (STOP, ADVANCE, PUBLISH, OFFER) or self._outdated:
             self._decide()
         elif self._next_phases:
             self._enter(self._next_phases.pop(0))
@@ -279,10 +407,18 @@ class Recovery:
     def _decide(self) -> None:
         state, incident = self._state, self.incident
         findings.examine(state, incident, self._holdings)
+        if self.phase is STOP:
+            newest = max((step for held in self._holdings.values() for step in held.steps), default=state.step)
+            state.commands.append(StopComplete(incident.number, newest))
         ladder = Ladder(state, incident, self._holdings)
-        choice = ladder.choose()
+        choice = self._planned(ladder) or ladder.choose()
+        if choice and not choice.plan.finishers and self._make_offer(ladder):
+            self._enter(OFFER)
+            return
         if choice and choice.strategy.name == RELOAD.name and findings.going_in_circles(state, incident):
             choice = ladder.choose()
+        if choice and choice.strategy is not SHRINK and ladder.impatient and not incident.hopeless:
+            self._say_why_not_shrunk(ladder.obstacle())
         if choice is None:
             self._end(ladder.best)
         elif choice.plan.finishers:
@@ -291,52 +427,71 @@ class Recovery:
         else:
             self._adopt(choice)
 
+    def _planned(self, ladder: Ladder) -> Choice | None:
+        """After a fault, the drain waits for a turn of its own."""
+        incident, move = self.incident, self.incident.move
+        if (
+            not (move and move.ranks and incident.faultless)
+            or move.failure
+            or incident.hopeless
+            or self._state.stopping
+        ):
+            return None
+        choice = ladder.drain(move)
+        if isinstance(choice, str):
+            move.failure = choice
+            return None
+        return choice
+
+    def _make_offer(self, ladder: Ladder) -> bool:
+        """Once in a round. Returns whether to wait for the manager."""
+        state, incident = self._state, self.incident
+        routine = incident.faultless and incident.move and not incident.move.open_to_choice
+        if self._offered or incident.hopeless or routine or not state.managed or self._manager_failed or state.stopping:
+            return False
+        self._offered = True
+        offer = self._open_offer(ladder, state.policy.engine_timeout_s)
+        if len(offer.strategies) > 1:
+            state.commands.append(offer)
+        return len(offer.strategies) > 1
+
+    def open_offer(self) -> Offer | None:
+        """While it waits for replacements, the strategy can still be changed."""
+        if self.phase is ARRIVAL and self._offer is None and not self.incident.hopeless:
+            self._open_offer(Ladder(self._state, self.incident, self._holdings), 0)
+        return self._offer
+
+    def _open_offer(self, ladder: Ladder, seconds: float) -> Offer:
+        self._state.offers += 1
+        names = tuple(name for name, _ in ladder.options())
+        self._offer = Offer(self._state.offers, self.incident.number, names, seconds)
+        return self._offer
+
+    def _say_why_not_shrunk(self, obstacle: str) -> None:
+        if obstacle and obstacle != self._obstacle_told:
+            self._obstacle_told = obstacle
+            self._state.notify(f"the job is not shrunk, as {obstacle}")
+
     def _adopt(self, choice: Choice) -> None:
         state, incident, self._plan = self._state, self.incident, choice.plan
         self._audit.disown(choice.plan.outvoted)
         findings.note_choice(state, incident, choice, self._holdings)
-        for rank in sorted(choice.renew):
-            self._holdings.pop(rank, None)
-            state.renew(rank)
+        for ranks, act in ((choice.renew, state.renew), (choice.dismiss, state.give_up_on), (choice.swap, state.swap)):
+            for rank in sorted(ranks):
+                self._holdings.pop(rank, None)
+                act(rank)
         first, *self._next_phases = choice.strategy.phases
         self.await_set_up() if first is SET_UP else self._enter(first)
 
     def _succeed(self) -> None:
-        state, incident = self._state, self.incident
         self._leave_phase()
-        findings.note_success(state, incident, self._plan.step)
-        # A replacement that was ready before the others had stopped is still a replacement.
-        strategy = REPLACE.name if incident.replaced or incident.losses else incident.strategy
-        state.commands.append(
-            incident.report(state.now_s, RELOAD.name if incident.reloaded else strategy, recovered=True)
-        )
         self.closed = True
+        conclusion.succeed(self._state, self.incident, self._plan.step)
 
     def _end(self, best: Plan | NoPlan, traceback: str = "") -> None:
-        state, incident = self._state, self.incident
         self._leave_phase()
         self.closed = True
-        saved = incident.written
-        if saved is None and state.step in state.saved and any(member.done for member in state.members):
-            saved = state.step  # The final checkpoint is as good.
-        unsaved = f"nothing was saved, as {incident.save_error if isinstance(best, Plan) else best.reason}"
         if self._closing:
-            state.notify(f"the script has ended, and {unsaved if saved is None else f'step {saved} is saved'}")
-            state.end(Outcome())
-            return
-        incident.step = saved
-        report = incident.report(state.now_s, "" if saved is None else SAVE.name, recovered=False)
-        state.commands.append(report)
-        failure = "; ".join(
-            dict.fromkeys(
-                filter(
-                    None,
-                    [
-                        report.cause,
-                        incident.hopeless * (incident.hopeless not in report.cause),
-                        unsaved * (saved is None),
-                    ],
-                )
-            )
-        )
-        state.end(Outcome(failure or "no allowed strategy could work", traceback or report.traceback, saved))
+            conclusion.end_quietly(self._state, self.incident, best)
+        else:
+            conclusion.end(self._state, self.incident, best, traceback)

@@ -27,6 +27,8 @@ class Member:
     done: bool = False  # it has reached the end of training
     finished: bool = False  # its script has ended, whether or not the process lives
     traced: bool = False
+    barred: str = ""  # why no process is to be started for it, unless somebody asks
+    false_starts: int = 0  # processes lost in a row before they had joined the shrunk job
 
     @property
     def present(self) -> bool:
@@ -36,9 +38,13 @@ class Member:
     def connected(self) -> bool:
         return self.present or self.status is Status.JOINED
 
+    @property
+    def on_its_way(self) -> bool:
+        return self.connected or (self.launched and self.status is Status.EXPECTED)
 
-def refusal(hello: Hello, members: list[Member]) -> str:
-    """Why this process may not join; empty if it may."""
+
+def refusal(hello: Hello, members: list[Member], seat: Member | None) -> str:
+    """Why this process may not join; empty if it may. `seat` is its place, if that is not the rank's own."""
     if hello.protocol != PROTOCOL_VERSION:
         return (
             f"rank {hello.rank} speaks protocol {hello.protocol} and the controller speaks {PROTOCOL_VERSION}. "
@@ -51,7 +57,7 @@ def refusal(hello: Hello, members: list[Member]) -> str:
         )
     if not 0 <= hello.rank < len(members):
         return f"rank {hello.rank} is out of range. Set RANK to a number from 0 to {len(members) - 1}."
-    member = members[hello.rank]
+    member = seat or members[hello.rank]
     if member.connected:
         return (
             f"rank {hello.rank} is already held by process {member.pid} on {member.host}. "

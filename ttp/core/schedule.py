@@ -4,6 +4,8 @@ Ranks are told a step ahead of time, so that they agree on it without a message 
 part in the background, and the checkpoint is published only if their checksums agree.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ttp.core.checksums import vote
@@ -13,10 +15,13 @@ from ttp.core.state import JobState
 from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
 
+Waiter = Callable[[int, str], None]  # is given the step, and why it was not saved if it was not
+
 
 @dataclass
 class _Attempt:
     order: Order
+    first_order: int
     generation: int
     awaited: set[int]
     deadline_s: float | None = None  # for a warning; it runs from when the step is reached
@@ -40,6 +45,20 @@ class Schedule:
         self._final_deadline_s = 0.0
         self._tried: int | None = None
         self._released = False
+        self._waiters: list[tuple[int, Waiter]] = []  # each with the last order that was given before it came
+
+    @property
+    def writing(self) -> bool:
+        """Whether a stop would spoil a checkpoint that somebody waits for."""
+        return bool(self._waiters)
+
+    def request(self, waiter: Waiter) -> None:
+        """For a checkpoint that is no older than this moment."""
+        self._waiters.append((self._state.orders, waiter))
+
+    def close(self, reason: str) -> None:
+        saved = self._state.outcome.saved_step if self._state.outcome else None
+        self._tell(self._state.step if saved is None else saved, reason * (saved is None))
 
     @property
     def deadline_s(self) -> float | None:
@@ -53,7 +72,7 @@ class Schedule:
     def on_done(self, rank: int, step: int) -> None:
         self._follow_generation()
         self._done.add(rank)
-        if len(self._done) == len(self._state.members) and not self._released:
+        if len(self._done) == len(self._state.members) - len(self._state.carriers) and not self._released:
             self._final, self._final_deadline_s = step, self._state.now_s + self._state.policy.phase_timeout_s
 
     def on_reply(self, rank: int, reply: Reply) -> Fault | None:
@@ -62,6 +81,8 @@ class Schedule:
         if attempt is None or reply.order != attempt.order.number or rank not in attempt.awaited:
             return None
         step = attempt.order.step
+        if attempt.generation != state.generation and (reply.error or not attempt.publishing):
+            return None  # A recovery has dropped it, and may have removed its files.
         if reply.missed_at is not None:
             self._attempt, self._lead = None, 2 * self._lead + 1
             state.step = max(state.step, reply.missed_at)
@@ -71,16 +92,17 @@ class Schedule:
             self._settle(step)
             state.note_saved(step)
             self._lead //= 2
+            self._tell(step, "", attempt.first_order)
         else:
             attempt.awaited.remove(rank)
             attempt.checksums[rank] = reply.checksums.values if reply.checksums else ()
             attempt.inexact = attempt.inexact or reply.inexact
-            if not attempt.awaited and attempt.generation == state.generation:
+            if not attempt.awaited:
                 return self._publish(attempt)
         return None
 
-    def advance(self) -> None:
-        """While the ranks train."""
+    def advance(self, halted_at: int | None) -> None:
+        """While the ranks train, or wait at a step boundary."""
         self._follow_generation()
         state, policy, attempt = self._state, self._state.policy, self._attempt
         if self._last_s is None:
@@ -90,26 +112,57 @@ class Schedule:
         if self._final is not None and self._final != self._tried and state.now_s >= self._final_deadline_s:
             # It is tried again when the script has ended.
             self._fail(self._final, f"it took over {self._limit()}")
+        elif attempt and state.stopping and state.now_s >= (attempt.deadline_s or math.inf):  # The ranks are idle.
+            self._fail(attempt.order.step, f"it took over {self._limit()}")
         elif attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
             attempt.deadline_s = state.now_s + policy.phase_timeout_s
             waiting = name_ranks(attempt.awaited)
             state.notify(
                 f"the checkpoint of step {attempt.order.step} still waits for {waiting}, after {self._limit()}"
             )
-        elif attempt and self._final is not None and attempt.order.step > self._final:
+        elif attempt and attempt.order.step > self._horizon(halted_at):
             self._attempt = None
-        if self._attempt or self._released:
-            return
+        standing_at = halted_at if self._final is None else self._final
+        if self._waiters and (state.step if self._released else standing_at) in state.saved:
+            self._tell(state.step, "")
+        if self._released:
+            self._tell(state.step, "training has reached its end, and the job ends by itself.")
+        elif not self._attempt:
+            self._begin_next(halted_at, overdue=0 < policy.checkpoint_s <= state.now_s - self._last_s)
+
+    def _horizon(self, halted_at: int | None) -> float:
+        """A checkpoint of a later step is in the way of one that is wanted sooner."""
         if self._final is not None:
-            if policy.checkpointing and self._final not in (0, self._tried, *state.saved):
+            return self._final
+        if not self._waiters or (
+            self._attempt and self._attempt.first_order > self._waiters[0][0] and halted_at is None
+        ):
+            return math.inf
+        return self._state.step + self._lead + 1 if halted_at is None else halted_at
+
+    def _begin_next(self, halted_at: int | None, *, overdue: bool) -> None:
+        state, policy = self._state, self._state.policy
+        if self._final is not None:
+            if self._waiters or (policy.checkpointing and self._final not in (0, self._tried, *state.saved)):
                 self._begin(self._final)
             else:
                 self._final, self._released = None, True
-                state.send(range(len(state.members)), state.new_order(Action.RELEASE))
+                state.send(state.active(), state.new_order(Action.RELEASE))
+        elif halted_at is not None:
+            if self._waiters or (overdue and halted_at not in (0, *state.saved)):
+                self._begin(halted_at)
+        elif self._waiters:
+            self._begin(state.step + self._lead + 1)
         elif policy.checkpoint_steps:
             self._begin(((state.step + self._lead) // policy.checkpoint_steps + 1) * policy.checkpoint_steps)
-        elif policy.checkpoint_s and state.now_s >= self._last_s + policy.checkpoint_s:
+        elif overdue:
             self._begin(state.step + self._lead + 1, movable=True)
+
+    def _tell(self, step: int, failure: str, first_order: float = math.inf) -> None:
+        due = [waiter for order, waiter in self._waiters if order < first_order]
+        self._waiters = self._waiters[len(due) :]
+        for waiter in due:
+            waiter(step, failure)
 
     def _limit(self) -> str:
         return f"{self._state.policy.phase_timeout_s:g} s (phase_timeout)"
@@ -121,9 +174,10 @@ class Schedule:
 
     def _begin(self, step: int, *, movable: bool = False) -> None:
         state = self._state
-        order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=first_savers(state.layout), movable=movable)
-        self._attempt = _Attempt(order, state.generation, set(range(len(state.members))))
-        state.send(range(len(state.members)), order)
+        savers = first_savers(state.layout, state.carriers)
+        order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=savers, movable=movable)
+        self._attempt = _Attempt(order, order.number, state.generation, set(state.active()))
+        state.send(state.active(), order)
 
     def _publish(self, attempt: _Attempt) -> Fault | None:
         state, step = self._state, attempt.order.step
@@ -143,6 +197,7 @@ class Schedule:
     def _fail(self, step: int, reason: str) -> None:
         self._settle(step)
         self._state.notify(f"the checkpoint of step {step} was not saved, as {reason}; the job goes on")
+        self._tell(step, f"step {step} was not saved, as {reason}.")
 
     def _settle(self, step: int) -> None:
         self._attempt, self._tried, self._last_s = None, step, self._state.now_s

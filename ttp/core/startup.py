@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 
+from ttp.core import findings
 from ttp.core.messages import Action, Fault, Lost, Outcome, Ready, Reply
 from ttp.core.recovery import Recovery
 from ttp.core.replicas import build_layout, check_groups
 from ttp.core.roster import Status
 from ttp.core.state import JobState
-from ttp.core.strategies import REPLACE
+from ttp.core.strategies import REPLACE, SHRINK
 from ttp.errors import FaultKind, UsageError
 
 
@@ -25,8 +26,10 @@ class Startup:
         state.generation += 1
         state.layout, state.step = (), max(state.saved, default=0)
         self._counts[Status.READY], self._rejoin_order = 0, None
+        state.carriers.clear()
         for rank, member in enumerate(state.members):
             member.declared = None
+            state.dismiss_understudy(rank)
             if member.status is not Status.EXPECTED:
                 state.renew(rank)
 
@@ -79,13 +82,12 @@ class Startup:
             return
         # Before a process has joined, a failing status is the script's own error.
         accident = joined or (self._counts[Status.JOINED] and (lost.exit_code or -1) < 0)
-        if not accident or REPLACE.name not in state.policy.strategies:
+        if not accident or not {REPLACE.name, SHRINK.name} & set(state.policy.strategies):
             self.outcome = Outcome(f"rank {lost.rank} {lost.cause}", lost.stack)
             return
         recovery = self._recover()
         recovery.await_set_up()
-        recovery.incident.note_loss(lost, state.policy.max_repeats)
-        recovery.incident.give_up(state.spend_budget())
+        findings.note_loss(state, recovery.incident, lost)
         if recovery.incident.hopeless:
             member.status, self.outcome = Status.GONE, Outcome(recovery.incident.hopeless)
             return

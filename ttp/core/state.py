@@ -1,13 +1,14 @@
 """The job's state that outlasts an incident, and the commands that it has yet to hand out."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ttp.core.events import Command, Send
-from ttp.core.messages import Action, Evict, Notice, Order, Outcome, Replace
+from ttp.core.events import Command, Send, Settled
+from ttp.core.messages import Action, Evict, Notice, Order, Outcome, Promote, Refusal, Replace
 from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout
+from ttp.core.requests import Result
 from ttp.core.roster import Member, Status
 
 
@@ -38,9 +39,25 @@ class JobState:
     disputed: int | None = None  # the last step at which replicas had no majority
     differing: str = ""  # set once the ranks prove to differ by design: why no repair or checkpoint is exact
     signal: int = 0  # that has preempted the job
-    ended: bool = False
+    stopping: bool = False  # on request
+    outcome: Outcome | None = None
+    carriers: dict[int, int] = field(default_factory=dict)  # by rank that the job goes without
+    rigid: str = ""  # why the program cannot do that
+    understudies: dict[int, Member] = field(default_factory=dict)  # by rank that is being drained
+    retiring: dict[int, Member] = field(default_factory=dict)  # kept until their understudies have the state
+    standing_by: set[int] = field(default_factory=set)  # drained with no understudy, and kept until a step is done
+    issued: Counter[int] = field(default_factory=Counter)  # each rank's highest incarnation
+    stragglers: set[int] = field(default_factory=set)  # newly found
+    spares: int = 0
+    managed: bool = False
+    offers: int = 0
+    parameter: str = ""
     now_s: float = 0  # leaves out the time for which the whole job was suspended
     commands: list[Command] = field(default_factory=list)
+
+    @property
+    def ended(self) -> bool:
+        return self.outcome is not None
 
     @property
     def comparing(self) -> bool:
@@ -56,6 +73,7 @@ class JobState:
             step,
             checkpoints=self.checkpoints,
             keep=policy.keep_checkpoints,
+            parameter=self.parameter,
         )
 
     def resume_order(self, step: int, *, skip: bool = False) -> Order:
@@ -76,19 +94,87 @@ class JobState:
     def connected(self) -> list[int]:
         return [rank for rank, member in enumerate(self.members) if member.connected]
 
+    def active(self) -> list[int]:
+        """The ranks that the job does not go without."""
+        return [rank for rank in range(len(self.members)) if rank not in self.carriers]
+
+    def settle(self, ticket: int, text: str, step: int | None = None) -> None:
+        self.commands.append(Settled(ticket, Result(text, self.step if step is None else step)))
+
+    def refuse(self, ticket: int, reason: str) -> None:
+        self.commands.append(Settled(ticket, Refusal(reason)))
+
     def notify(self, text: str, details: str = "") -> None:
         self.commands.append(Notice(text, details))
 
     def renew(self, rank: int) -> None:
         """Gives the rank to a new process."""
-        member = self.members[rank]
-        member.status, member.done, member.finished, member.traced = Status.EXPECTED, False, False, False
-        member.incarnation += 1
-        self.commands.append(Replace(rank, member.incarnation))
+        self.standing_by.discard(rank)
+        if rank in self.understudies:
+            self.commands.append(Evict(rank, self.members[rank].incarnation))
+            self.promote(rank, self.understudies.pop(rank))
+        else:
+            self.members[rank] = self.successor(rank)
+            self.commands.append(Replace(rank, self.members[rank].incarnation))
 
-    def give_up_on(self, rank: int) -> None:
+    def ask_for(self, rank: int, cause: str = "is missing") -> None:
+        self.renew(rank)
+        if not self.members[rank].on_its_way:
+            self.notify(f"rank {rank} {cause}; waiting for another process with RANK={rank}")
+
+    def successor(self, rank: int) -> Member:
+        self.issued[rank] += 1
+        old = self.members[rank]
+        new = replace(old, incarnation=self.issued[rank], status=Status.EXPECTED, barred="")
+        return replace(new, done=False, finished=False, traced=False)
+
+    def promote(self, rank: int, member: Member) -> None:
+        self.members[rank] = member
+        self.commands.append(Promote(rank, member.incarnation))
+
+    def give_up_on(self, rank: int, *, gently: bool = False) -> None:
         self.members[rank].status = Status.GONE
-        self.commands.append(Evict(rank, self.members[rank].incarnation))
+        self.standing_by.discard(rank)
+        self.commands.append(Evict(rank, self.members[rank].incarnation, gently))
+        self.dismiss_understudy(rank)
+
+    def bar(self, rank: int, reason: str, *, gently: bool = False) -> None:
+        if self.members[rank].status is not Status.GONE:
+            self.give_up_on(rank, gently=gently)
+        self.members[rank].barred = reason
+
+    def lose_newcomer(self, rank: int) -> None:
+        """One that the job can go without."""
+        member = self.members[rank]
+        member.false_starts += 1
+        self.give_up_on(rank)
+        if member.false_starts >= self.policy.max_repeats:
+            member.barred = f"{member.false_starts} new processes in a row were lost"
+
+    def ask_for_understudy(self, rank: int) -> None:
+        understudy = self.understudies[rank] = self.successor(rank)
+        self.commands.append(Replace(rank, understudy.incarnation, beside=True))
+        if not understudy.launched:
+            self.notify(f"to drain rank {rank}, start another process with RANK={rank}")
+
+    def dismiss_understudy(self, rank: int) -> None:
+        if understudy := self.understudies.pop(rank, None):
+            self.commands.append(Evict(rank, understudy.incarnation))
+
+    def swap(self, rank: int) -> None:
+        self.retiring[rank] = self.members[rank]
+        self.promote(rank, self.understudies.pop(rank))
+
+    def swap_back(self) -> None:
+        while self.retiring:
+            rank, old = self.retiring.popitem()
+            self.commands.append(Evict(rank, self.members[rank].incarnation))
+            self.promote(rank, old)
+
+    def retire(self) -> None:
+        while self.retiring:
+            rank, old = self.retiring.popitem()
+            self.commands.append(Evict(rank, old.incarnation, gently=True))
 
     def spend_budget(self) -> str:
         """Counts one failure. Says so if that is one too many."""
@@ -125,10 +211,15 @@ class JobState:
         self.verified = step if self.verified is None else max(step, self.verified)
 
     def end(self, outcome: Outcome) -> None:
-        self.ended = True
+        absent = [r for r, m in enumerate(self.members) if r in self.carriers or (outcome.stopped and not m.present)]
+        for rank in list(self.understudies):
+            self.dismiss_understudy(rank)
+        for rank in absent:
+            self.bar(rank, "the job has ended")
+        self.outcome = replace(outcome, requeue=bool(self.signal), absent=tuple(absent))
         order = replace(self.new_order(Action.EXIT), failure=outcome.failure, signal=self.signal)
         self.send(self.connected(), order)
-        self.commands.append(replace(outcome, requeue=bool(self.signal)))
+        self.commands.append(self.outcome)
 
     def take_commands(self) -> list[Command]:
         commands, self.commands = self.commands, []

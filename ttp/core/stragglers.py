@@ -32,6 +32,8 @@ class Stragglers:
     def on_tick(self) -> None:
         state = self._state
         elapsed_s, ranks = state.now_s - self._started_s, len(state.members)
+        if state.carriers:  # Carriers are slow for a good reason.
+            self.restart_window()
         if ranks < 2 or len(self._at_start) < ranks or elapsed_s < _WINDOW_HEARTBEATS * state.policy.heartbeat_s:
             return
         steps = {rank: self._latest[rank].work_steps - first.work_steps for rank, first in self._at_start.items()}
@@ -47,6 +49,7 @@ class Stragglers:
         for rank, windows in sorted(self._slow_windows.items()):
             if windows >= _WINDOWS and rank not in self._named:
                 self._named.add(rank)
+                state.stragglers.add(rank)
                 state.notify(
                     f"straggler: rank {rank} on {state.members[rank].host} is slow, not stuck. Its own work takes "
                     f"{work_s[rank] * 1000:.1f} ms a step, against {usual_s * 1000:.1f} ms for the median rank"

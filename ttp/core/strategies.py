@@ -7,11 +7,13 @@ from ttp.core.messages import Action
 
 
 class Audience(Enum):
-    PRESENT = auto()  # every rank that has finished its set-up
+    TRAINING = auto()  # every rank that has finished its set-up, but for newcomers that have yet to join
+    PRESENT = auto()  # every rank that has finished its set-up, and has a part in the plan
     FINISHERS = auto()
     ABSENT = auto()
     SAVERS = auto()
     RENAMER = auto()
+    MANAGER = auto()
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Strategy:
     attempts: int  # failures in one incident, not explained by a lost rank, before the next strategy is taken
 
 
-STOP = Phase("stop", Audience.PRESENT, (Action.STOP,))
+STOP = Phase("stop", Audience.TRAINING, (Action.STOP,))
 ADVANCE = Phase("advance", Audience.FINISHERS, (Action.ADVANCE,))
+OFFER = Phase("manager", Audience.MANAGER, ())
 ARRIVAL = Phase("arrival", Audience.ABSENT, ())
 # These three wait for each other on the data plane, so barriers between them would only add round trips.
 RESTORE = Phase("restore", Audience.PRESENT, (Action.REBUILD, Action.REPAIR, Action.ROLLBACK))
@@ -42,8 +45,13 @@ PROOF = Phase("first step", Audience.PRESENT, (Action.RESUME,))
 
 RETRY = Strategy("retry", (RESTORE,), attempts=2)
 REPLACE = Strategy("replace", (ARRIVAL, RESTORE), attempts=1)
+SHRINK = Strategy("shrink", (RESTORE,), attempts=2)
 RELOAD = Strategy("reload", (ARRIVAL, LOAD), attempts=1)
 RESTART = Strategy("reload", (SET_UP,), attempts=1)  # when there is no checkpoint yet
 SAVE = Strategy("save", (WRITE, PUBLISH), attempts=2)
 
-STRATEGY_NAMES = tuple(strategy.name for strategy in (RETRY, REPLACE, RELOAD, SAVE))
+DRAIN, GROW = "drain", "grow"  # planned, and so always allowed; growing has the phases of a retry
+SWAP = Strategy(DRAIN, (RESTORE,), attempts=1)
+SWAP_BY_DISK = Strategy(DRAIN, (LOAD,), attempts=1)  # when no other rank has all that the drained ones hold
+
+STRATEGY_NAMES = tuple(strategy.name for strategy in (RETRY, REPLACE, SHRINK, RELOAD, SAVE))

@@ -1,8 +1,8 @@
 """What each handler is given."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
@@ -15,6 +15,7 @@ class Context:
     step: int  # the step being recovered or saved; in stop, pause and clean, the rank's own
     generation: int
     deadline: float  # on time.monotonic(); past it, the controller moves on without this handler
+    parameter: str = field(default="", kw_only=True)  # the last that an operator or a manager gave with a strategy
 
     @property
     def remaining(self) -> float:
@@ -30,6 +31,7 @@ class CleanContext(Context):
 @dataclass(frozen=True)
 class RebuildContext(Context):
     store: Store
+    carriers: Mapping[int, int] = field(default_factory=dict)  # for each rank that the job goes without
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Handlers(TypedDict, total=False):
     repair: Callable[[RepairContext], object]
     reload: Callable[[ReloadContext], object]
     rollback: Callable[[Context], str | None]
+    downgrade_rebuild: Callable[[RebuildContext], object]
+    upgrade_rebuild: Callable[[RebuildContext], object]
+    upgrade_repair: Callable[[RepairContext], object]
+    upgrade_rollback: Callable[[Context], str | None]
     resume: Callable[[Context], object]
     save: Callable[[SaveContext], object]
     rename: Callable[[RenameContext], object]

@@ -3,10 +3,11 @@
 import collections
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttp.core.messages import Order
+from ttp.core.messages import Action, Order
 from ttp.errors import ControllerLost
 from ttp.processor.store import Store
 from ttp.storage import checkpoints
@@ -41,7 +42,7 @@ class Inbox:
     def __init__(self) -> None:
         self._deliveries: collections.deque[Delivery] = collections.deque()
         self._changed = threading.Condition()
-        self._closed = False
+        self.closed = False
 
     def put(self, delivery: Delivery, *, supersedes: bool) -> None:
         with self._changed:
@@ -65,17 +66,31 @@ class Inbox:
     def wait(self, timeout_s: float) -> bool:
         """Whether there is a delivery to take."""
         with self._changed:
-            self._changed.wait_for(lambda: self._deliveries or self._closed, timeout_s)
+            self._changed.wait_for(lambda: self._deliveries or self.closed, timeout_s)
             return bool(self._deliveries)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
+
+    def wait_while_halted(self, woken: Callable[[], object]) -> bool:
+        """Whether there is an order that ends the halt."""
+
+        def ordered() -> bool:
+            return any(Action.SNAPSHOT not in each.order.actions for each in self._deliveries)
+
+        with self._changed:
+            self._changed.wait_for(lambda: woken() or ordered() or self.closed)
+            return ordered()
 
     def take(self) -> Delivery:
         with self._changed:
-            self._changed.wait_for(lambda: self._deliveries or self._closed)
+            self._changed.wait_for(lambda: self._deliveries or self.closed)
             if not self._deliveries:
                 raise ControllerLost("the controller is gone, so this fault cannot be repaired. Start the job again.")
             return self._deliveries.popleft()
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._changed.notify()

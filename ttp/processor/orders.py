@@ -1,10 +1,11 @@
 """Receives the controller's orders on the link's thread, and carries them out on the training thread."""
 
 import contextlib
+import math
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from ttp.core.messages import (
     REQUEUE_EXIT_CODE,
@@ -20,11 +21,12 @@ from ttp.core.messages import (
     Refusal,
     Reply,
 )
-from ttp.errors import FaultKind
+from ttp.errors import FaultKind, Interrupted
 from ttp.processor.activity import Activity
 from ttp.processor.contexts import CleanContext, Context, ExitContext, RebuildContext, ReloadContext, RepairContext
 from ttp.processor.dispatch import Dispatch
 from ttp.processor.faults import release_frames
+from ttp.processor.halting import Halting
 from ttp.processor.inbox import Delivery, Inbox
 from ttp.processor.link import Link
 from ttp.processor.saving import Saving
@@ -33,6 +35,8 @@ from ttp.processor.store import Store
 from ttp.storage import checkpoints
 from ttp.wire.codec import Envelope
 
+_HALTS = (Action.HOLD, Action.HALT, Action.CONTINUE)
+_ASIDE = (Action.PROBE, Action.SNAPSHOT, Action.PUBLISH, *_HALTS)
 _STOP_HANDLER_S = 30
 _REJOIN_PATIENCE_S = 10  # for the controller to see the loss that broke a connection
 
@@ -53,6 +57,7 @@ class Standing:
     checksum_until: int = 0
     check_gradients: bool = True
     skip_at: int | None = None  # the step whose update is to be left out if its gradients are non-finite
+    carriers: dict[int, int] = field(default_factory=dict)  # by rank that the job goes without
 
 
 class Orders:
@@ -69,6 +74,7 @@ class Orders:
         self.ended = False
         self.store = self._newest_store = Store(link.first_generation, host, link.send)
         self.saving = Saving(hello.rank, hello.world_size, handlers, self.send, self.report)
+        self.halting = Halting(self.send)
         self._hello, self._link, self._standing = hello, link, standing
         self._handlers, self._activity, self._preemption = handlers, activity, preemption
         self._inbox = Inbox()
@@ -115,6 +121,34 @@ class Orders:
 
     def wait_to_rejoin(self) -> bool:
         return self._inbox.wait(_REJOIN_PATIENCE_S) and self.obey() is Action.REJOIN
+
+    def halt(self, take_snapshot: Callable[[], None]) -> None:
+        """Waits at this step boundary until training may pass it. Raises `Interrupted` if the ranks are stopped."""
+        step, halting = self._standing.step, self.halting
+
+        def snapshot_is_due() -> bool:
+            return (due := self.saving.due) is not None and due.order.step <= step
+
+        while not (self.stopped or halting.try_to_pass(step)):
+            if order := halting.agreed(step):
+                self._pause(Context(step, self.store.generation, time.monotonic() + order.timeout_s))
+                halting.answer(order, step)
+            if snapshot_is_due():
+                self.saving.background.wait(1)  # If it is still busy, the order comes again.
+                take_snapshot()
+            abandoned = self._inbox.closed
+            if self._inbox.wait_while_halted(
+                lambda: not halting.holds(step) or halting.agreed(step) or snapshot_is_due()
+            ):
+                while not self.stopped:  # The job has ended.
+                    self.obey()
+            elif abandoned:
+                break
+        if self.stopped:
+            raise Interrupted("the ranks were stopped at a step boundary")
+        if self._paused:
+            self._paused = False
+            self._handlers.call("resume", Context(step, self.store.generation, math.inf))
 
     def obey(self) -> Action:
         """Until an order gives the training thread back."""
@@ -182,10 +216,12 @@ class Orders:
             if not self.ended and self._last_order < sys.maxsize:
                 print(f"ttp: rank {self._hello.rank} lost the controller, so no fault can be repaired", file=sys.stderr)
             return
+        if isinstance(envelope.body, Order):
+            self._handlers.parameter = envelope.body.parameter
         match envelope.body:
             case Entries() as entries if envelope.generation == self._newest_store.generation:
                 self._newest_store._receive(entries)
-            case Order(actions=(Action.PROBE | Action.SNAPSHOT | Action.PUBLISH,)) as order:
+            case Order() as order if order.actions[0] in _ASIDE:
                 if order.number > self._last_aside and envelope.generation == self._newest_store.generation:
                     self._last_aside = order.number
                     self._deliver_aside(Delivery.now(order, self._newest_store))
@@ -197,9 +233,12 @@ class Orders:
                 self._deliver(Order(0, (Action.EXIT,), 0, failure=reason), envelope.generation)
 
     def _deliver_aside(self, delivery: Delivery) -> None:
-        """These do not halt training."""
+        """These do not cut a step short."""
         if Action.PROBE in delivery.order.actions:
             self.send_heartbeat(delivery.order.number)
+        elif delivery.order.actions[0] in _HALTS:
+            self.halting.on_order(delivery.order, self._standing.step)
+            self._inbox.wake()
         elif Action.PUBLISH in delivery.order.actions:
             self.saving.publish_in_background(delivery)
         else:
@@ -217,6 +256,7 @@ class Orders:
             self._resumed_generation = generation
         elif stopping:
             self._stopped_generation, self.saving.due = sys.maxsize if ending else generation, None
+            self.halting.on_order(order, self._standing.step)
         if ending or generation > self._newest_store.generation:
             self._newest_store._close()
             self._newest_store = Store(generation, self.store.host, self._link.send)
@@ -247,9 +287,7 @@ class Orders:
         try:
             if delivery.stop_error:
                 raise delivery.stop_error
-            if not self._paused:
-                self._paused = True
-                self._handlers.call("pause", Context(*basics))
+            self._pause(Context(*basics))
             holdings = self._handlers.call("clean", CleanContext(*basics, holdings)) or holdings
         except Exception as error:  # It cannot train on, but its state may be all that is left to save.
             failure = self._describe(error)
@@ -268,6 +306,11 @@ class Orders:
             stuck_in = self._activity.stuck_in()
             holdings = replace(holdings, corrupted=standing.corrupted, checksums=checksums, stuck_in=stuck_in)
             self._reply(Reply(delivery.order.number, failure, holdings))
+
+    def _pause(self, context: Context) -> None:
+        if not self._paused:
+            self._paused = True
+            self._handlers.call("pause", context)
 
     def _checksums(self, step: int, delivery: Delivery) -> Checksums | None:
         values = self._handlers.call("checksum", Context(step, *delivery.basics[1:]))
@@ -294,21 +337,23 @@ class Orders:
     def _act(self, action: Action, delivery: Delivery) -> str:
         """Returns why the result is not exact, if it is not."""
         order, standing, call = delivery.order, self._standing, self._handlers.call
+        variants = ("upgrade",) * order.growing + ("downgrade",) * bool(order.carried)
         match action:
             case Action.REBUILD:
-                self.store = delivery.store
-                call("rebuild", RebuildContext(*delivery.basics, delivery.store))
+                self.store, standing.carriers = delivery.store, {each.rank: each.carrier for each in order.carried}
+                call("rebuild", RebuildContext(*delivery.basics, delivery.store, standing.carriers), *variants)
             case Action.REPAIR:
                 if any(transfer.destination == self._hello.rank for transfer in order.transfers):
                     standing.intact = False
-                call("repair", RepairContext(*delivery.basics, order.transfers, order.private))
+                call("repair", RepairContext(*delivery.basics, order.transfers, order.private), *variants)
             case Action.RELOAD:
                 found = checkpoints.verify(delivery.checkpoint)
                 damaged, standing.intact, standing.corrupted = standing.updating or not standing.intact, False, False
                 call("reload", ReloadContext(*delivery.basics, found.path, damaged))
                 return found.inexact
             case Action.ROLLBACK:
-                inexact = call("rollback", Context(*delivery.basics))
+                inexact = call("rollback", Context(*delivery.basics), *variants)
+                self.halting.start_again()
                 standing.step, standing.intact, standing.updating = order.step, True, False
                 return inexact if isinstance(inexact, str) else ""
             case Action.SAVE:

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -76,6 +76,16 @@ class Processor:
         return self._orders.store
 
     @property
+    def carriers(self) -> Mapping[int, int]:
+        """For each rank that the job goes without, the one that does its work."""
+        return self.standing.carriers
+
+    @property
+    def carried(self) -> tuple[int, ...]:
+        """The ranks whose work this one does beside its own."""
+        return tuple(rank for rank, carrier in self.standing.carriers.items() if carrier == self.rank)
+
+    @property
     def stopped(self) -> bool:
         """Whether the controller wants this rank to wait for a verdict."""
         return self._orders.stopped
@@ -108,7 +118,8 @@ class Processor:
         self._has_private_state = has_private_state
         self.preemption.install()
         self.reach("set-up")
-        self._orders.declare(Ready(groups, has_private_state, setup_record, "reload" in self._handlers))
+        abilities = "reload" in self._handlers, "downgrade_rebuild" in self._handlers
+        self._orders.declare(Ready(groups, has_private_state, setup_record, *abilities))
         self.wait_for_verdict()
 
     def wait_to_rejoin(self) -> bool:
@@ -139,19 +150,29 @@ class Processor:
             self._orders.send(Committed(step, skipped))
 
     def between_steps(self) -> None:
-        """Call it at the top of each step. Sets a checkpoint aside if one is due."""
+        """Call it at the top of each step. Sets a checkpoint aside if one is due, and waits out a pause.
+
+        Raises `Interrupted` if the ranks are stopped meanwhile, as they are for a drain.
+        """
         self.preemption.run_deferred()
-        if not self.stopped:
-            self._orders.saving.snapshot_if_due(self.step, has_private_state=self._has_private_state)
+        self._take_snapshot()
+        if not self._orders.halting.try_to_pass(self.step):
+            with self.waiting("a pause"):
+                self._orders.halt(self._take_snapshot)
 
     def complete(self) -> bool:
         """Call it after the last step. True once that step is saved; False if a recovery came first."""
-        self.between_steps()
+        try:
+            self.between_steps()
+        except Interrupted:
+            self.wait_for_verdict()
+            return False
         self._orders.send(Done(self.step))
         with contextlib.suppress(ControllerLost), self.waiting("the end of training"):
             while (action := self._orders.obey()) is Action.SNAPSHOT:
                 self._orders.saving.background.wait(1)  # If it is still busy, the order comes again.
-                self.between_steps()
+                self.preemption.run_deferred()
+                self._take_snapshot()
             return action is Action.RELEASE
         return True
 
@@ -221,6 +242,10 @@ class Processor:
         with contextlib.suppress(SystemExit, ControllerLost):
             self.wait_for_verdict()
         self._orders.close()
+
+    def _take_snapshot(self) -> None:
+        if self._orders.saving.due and not self.stopped:
+            self._orders.saving.snapshot_if_due(self.step, (self.rank, *self.carried) * self._has_private_state)
 
     def _request_stop(self, number: signal.Signals) -> None:
         self._orders.send(StopRequest(f"rank {self.rank} received {number.name}", number))

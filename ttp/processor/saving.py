@@ -44,12 +44,12 @@ class Saving:
 
         self.background.start(lambda: self._answer(delivery, task), publishing=True)
 
-    def snapshot_if_due(self, step: int, *, has_private_state: bool) -> None:
+    def snapshot_if_due(self, step: int, private: tuple[int, ...]) -> None:
         delivery = self.due
         if delivery is None:
             return
         order = delivery.order
-        context = SaveContext(*delivery.basics, delivery.staging, order.savers, (self._rank,) * has_private_state)
+        context = SaveContext(*delivery.basics, delivery.staging, order.savers, private)
         unready = self._handlers.call("prepare", context) is False
         if step < order.step:
             return

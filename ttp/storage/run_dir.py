@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import socket
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,18 +75,43 @@ class RunDir:
         staging.write_text(json.dumps({"pid": os.getpid(), "host": socket.gethostname(), **addresses}))
         staging.replace(self.holder)
 
-    def controller_address(self) -> str:
+    def live_address(self) -> str | None:
         try:
             return str(json.loads(self.holder.read_text())["address"])
-        except (OSError, KeyError):
-            raise UsageError(
-                f"no controller serves {self.path}. Start ttp-controller with this --run-dir, or set TTP_CONTROLLER."
-            ) from None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def controller_address(self) -> str:
+        if address := self.live_address():
+            return address
+        raise UsageError(
+            f"no controller serves {self.path}. Start ttp-controller with this --run-dir, or set TTP_CONTROLLER."
+        )
 
     def log_incident(self, report: IncidentReport) -> None:
-        record = {"format": INCIDENT_FORMAT, "time": time.time(), **dataclasses.asdict(report)}
-        with self.incidents.open("a") as log:
-            log.write(json.dumps(record) + "\n")
+        record = {"format": INCIDENT_FORMAT, **dataclasses.asdict(report)}
+        with self.incidents.open("a+b") as log:
+            cut_short = log.tell() and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n"  # by a crash or a full disk
+            log.write(b"\n" * cut_short + json.dumps(record).encode() + b"\n")
+
+    def read_incidents(self) -> tuple[list[IncidentReport], list[int]]:
+        """Those of all runs, oldest first, and the numbers of the lines that are damaged."""
+        from pydantic import TypeAdapter
+
+        try:
+            lines = self.incidents.read_bytes().splitlines() if self.incidents.exists() else []
+        except OSError as error:
+            raise UsageError(f"cannot read {self.incidents}: {error.strerror}. Make it readable.") from None
+        reports, damaged, adapter = [], [], TypeAdapter(IncidentReport)
+        for number, line in enumerate(lines, start=1):
+            try:
+                if line.strip():
+                    if (record := json.loads(line))["format"] > INCIDENT_FORMAT:
+                        raise UsageError(f"{self.incidents} was written by a newer ttp. Upgrade ttp to read it.")
+                    reports.append(adapter.validate_python(record))
+            except (ValueError, KeyError, TypeError):
+                damaged.append(number)
+        return reports, damaged
 
     def _describe_holder(self) -> str:
         try:

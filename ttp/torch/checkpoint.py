@@ -5,7 +5,7 @@ types of keys and containers, and `private/` has each rank's private state.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +46,10 @@ def save(directory: Path, states: Mapping[str, Any], protected: Protected, step:
         raise _cause(failure) from None
 
 
-def load(directory: Path, protected: Protected, rank: int) -> None:
-    _load_replicated(directory, protected)
-    if (own := _private_path(directory, rank)).exists():
-        protected.restore_note(own.read_bytes())
-    else:
-        protected.follow_data_position(min(own.parent.iterdir()).read_bytes())
+def read_private(directory: Path, ranks: Iterable[int]) -> tuple[dict[int, bytes], bytes]:
+    """The notes of those of the ranks that have one, and that of some rank."""
+    notes = {rank: path.read_bytes() for rank in ranks if (path := _private_path(directory, rank)).exists()}
+    return notes, next(iter(notes.values()), None) or min(_private_path(directory, 0).parent.iterdir()).read_bytes()
 
 
 def save_private(directory: Path, rank: int, note: bytes) -> None:
@@ -60,7 +58,7 @@ def save_private(directory: Path, rank: int, note: bytes) -> None:
     path.write_bytes(note)
 
 
-def _load_replicated(directory: Path, protected: Protected) -> None:
+def load_replicated(directory: Path, protected: Protected) -> None:
     structure = loads((directory / _STRUCTURE).read_bytes())
     remedy = "Resume with the script that saved it, or give another --run-dir to start afresh."
     if structure.keys() != protected.replicated.keys():
@@ -118,7 +116,7 @@ def _cause(failure: Any) -> Exception:
 
 def _keyed_by_name(state: Any, optimizer: parts.Optimizer, protected: Protected) -> Any:
     """The form that torch.distributed.checkpoint.state_dict.get_state_dict gives."""
-    names = [protected.parameter_names.get(id(parameter), "") for parameter in optimizer.parameters()]
+    names = [protected.parameter_names.get(id(parameter), "") for parameter in optimizer.numbered]
     if "" in names or len(set(names)) < len(names) or state.keys() != {"state", "param_groups"}:
         return state
     return {

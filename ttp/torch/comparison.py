@@ -71,6 +71,6 @@ class Comparison:
             yield from map(states[name].get, weights) if states else weights.values()
         for name, optimizer in self._optimizers.items():
             by_index = (states[name] if states else optimizer.state()).get("state", {})
-            for index, parameter in enumerate(optimizer.parameters()):
+            for index, parameter in enumerate(optimizer.numbered):
                 if id(parameter) in self._shared and isinstance(entries := by_index.get(index), dict):
                     yield from (entries[key] for key in sorted(entries, key=str))

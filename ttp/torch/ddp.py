@@ -6,9 +6,10 @@ bits of the gradients, which makes it replicated state like any other.
 
 import array
 import sys
+import traceback
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ttp.errors import UsageError
 from ttp.torch.groups import DataPlane
 
 _CONSTRUCTOR_STEPS = ("_verify_param_shape_across_processes", "_sync_module_states")
+_STOCK_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"  # which average, with more or less rounding
 
 
 def in_constructor() -> bool:
@@ -26,6 +28,13 @@ def in_constructor() -> bool:
     while frame and frame.f_code.co_name not in _CONSTRUCTOR_STEPS:
         frame = frame.f_back
     return frame is not None
+
+
+def is_calling() -> bool:
+    """Whether the running collective is DDP's own. On a device's autograd thread, it has no Python caller."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = [name for name in modules if not name.startswith("ttp.torch.")]
+    return not callers or callers[0].startswith(("torch.autograd", "torch.nn.parallel")) or _STOCK_HOOKS in callers
 
 
 class Wrappers:
@@ -71,6 +80,14 @@ class Wrappers:
         """Those that DDP keeps equal on all ranks."""
         return [parameter for wrapper in self.all for parameter in wrapper._module_parameters]
 
+    def obstacle(self) -> str:
+        """To shrinking, which averages the gradients without DDP."""
+        hooks = [hook for wrapper in self.all for hook, _ in wrapper._comm_hooks]
+        own = any(getattr(hook, "__module__", "") != _STOCK_HOOKS for hook in hooks)
+        return "its DDP model has a communication hook" * (
+            own or any(hasattr(each, "buffer_hook") for each in self.all)
+        )
+
     def settle(self) -> None:
         """Does now the new layout that DDP would do at its next forward pass, so that none is left pending."""
         for wrapper in self.all:
@@ -113,3 +130,50 @@ class Wrappers:
             sizes = array.array("i", map(len, buckets))
             self._layouts[index] = (order.tobytes(), sizes.tobytes(), wrapper._has_rebuilt_buckets)
         return self._layouts[index]
+
+
+class LocalPasses:
+    """While it is open, DDP leaves gradients where they are made.
+
+    Before a forward pass DDP gives every rank the buffers of rank 0. The first rank that a process plays takes part in
+    that, and the others get the same values at the same passes.
+    """
+
+    def __init__(self, wrappers: Sequence[Any], *, repeated: bool) -> None:
+        self._wrappers, self._repeated = wrappers, repeated
+        self._broadcasts: list[tuple[Any, list[torch.Tensor]]] = []  # for each forward pass
+        self._replaying: Iterator[tuple[Any, list[torch.Tensor]]] | None = None
+        self._wanted: dict[Any, bool] = {}  # by the script, which may use `no_sync`
+        self._will_broadcast = {wrapper: wrapper.require_forward_param_sync for wrapper in wrappers}
+        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        self._hooks = [wrapper.register_forward_pre_hook(before) for wrapper in wrappers]
+        self._hooks += [wrapper.register_forward_hook(after, always_call=True) for wrapper in wrappers]
+
+    def repeat(self) -> None:
+        self._replaying = iter(self._broadcasts)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for wrapper in self._wrappers:
+            wrapper.require_forward_param_sync = self._will_broadcast[wrapper]
+            if wrapper.find_unused_parameters:  # or the next synchronised pass would count these
+                wrapper.reducer._get_local_used_map().zero_()
+
+    def _before(self, wrapper: Any, inputs: object) -> None:
+        self._wanted[wrapper] = wrapper.require_backward_grad_sync
+        if self._replaying is None:
+            wrapper.require_forward_param_sync = self._will_broadcast[wrapper]
+            if due := wrapper.will_sync_module_buffers():
+                wrapper._sync_buffers()
+            kept = [buffer.clone() for buffer in wrapper.modules_buffers] if due and self._repeated else []
+            self._broadcasts.append((wrapper, kept))
+            self._will_broadcast[wrapper] = torch.is_grad_enabled() and self._wanted[wrapper]
+        elif (broadcast := next(self._replaying, None)) and broadcast[0] is wrapper and broadcast[1]:
+            wrapper._assign_modules_buffers()
+            for buffer, value in zip(wrapper.modules_buffers, broadcast[1], strict=True):
+                buffer.data.copy_(value)
+        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+
+    def _after(self, wrapper: Any, inputs: object, output: object) -> None:
+        wrapper.require_backward_grad_sync = self._wanted.pop(wrapper, wrapper.require_backward_grad_sync)

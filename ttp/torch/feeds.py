@@ -10,12 +10,19 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ttp.errors import UsageError
+from ttp.torch import shards
 from ttp.torch.cursors import Position, cursor_for
 from ttp.torch.generators import Generators, States
 
 
 class Feed:
     """That of a script that fetches its own batches."""
+
+    obstacle = "its batches do not come from step.batches"  # to supplying another rank's
+    recipe = 0
+
+    def for_rank(self, rank: int) -> "Feed":
+        return self
 
     def fetch(self, number: int) -> Any:
         """`number` counts batches from the start of the job."""
@@ -35,8 +42,13 @@ class Feed:
 
 
 class FunctionFeed(Feed):
+    obstacle = ""
+
     def __init__(self, function: Callable[[int, int], Any], rank: int) -> None:
         self._function, self._rank = function, rank
+
+    def for_rank(self, rank: int) -> Feed:
+        return FunctionFeed(self._function, rank)
 
     def fetch(self, number: int) -> Any:
         return self._function(number, self._rank)
@@ -50,11 +62,15 @@ class _Fetched:
 
 
 class LoaderFeed(Feed):
-    def __init__(self, loader: Iterable[Any], generators: Generators) -> None:
-        self._generators = generators
+    def __init__(self, loader: Iterable[Any], generators: Generators, obstacle: str = "") -> None:
+        self.obstacle, self.recipe = obstacle, shards.recipe(loader)
+        self._loader, self._generators = loader, generators
         self._cursor = cursor_for(loader, generators)
         self._position = self._cursor.position
         self._kept: dict[int, _Fetched] = {}  # by the count of batches fetched before it
+
+    def for_rank(self, rank: int) -> Feed:
+        return self if self.obstacle else LoaderFeed(shards.for_rank(self._loader, rank), self._generators)
 
     def fetch(self, number: int) -> Any:
         count = self._position.count
@@ -81,11 +97,11 @@ class LoaderFeed(Feed):
         return "" if self._position.count in self._kept else self._cursor.inexact(self._position)
 
 
-def feed_for(data: Any, rank: int, generators: Generators) -> Feed:
+def feed_for(data: Any, rank: int, world_size: int, generators: Generators) -> Feed:
     if data is None:
         return Feed()
     if isinstance(data, Iterable):
-        return LoaderFeed(data, generators)
+        return LoaderFeed(data, generators, shards.obstacle(data, rank, world_size))
     if callable(data):
         return FunctionFeed(data, rank)
     raise UsageError(f"data is a {type(data).__qualname__}. Pass a data loader, or a function (step, rank) -> batch.")

@@ -52,12 +52,16 @@ class RendezvousStore(dist.Store):
 
 
 class Communicator:
-    def __init__(self, store: Store, name: str, rank: int, size: int, timeout: timedelta, waits: Waits) -> None:
+    def __init__(
+        self, store: Store, name: str, rank: int, ranks: Sequence[int], timeout: timedelta, waits: Waits
+    ) -> None:
+        """`rank` and `ranks` are numbers in the job."""
+        self._places, size = {each: place for place, each in enumerate(ranks)}, len(ranks)
         self.is_cut = False
         self.waits = waits
         self.group: Any = None
         self._rendezvous = RendezvousStore(store, f"{name}/", size, timeout)
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._store, self._rank, self._size, self._timeout = store, self._places[rank], size, timeout
         self._outstanding: set[Pending] = set()
         self._exchanging: list[Any] = []
 
@@ -105,9 +109,9 @@ class Communicator:
         tag: int,
         what: str = "a transfer of state",
     ) -> None:
-        """Each tensor comes with the peer's rank. A receiving tensor may be longer than its message."""
-        works = [self.issue("recv", [tensor], peer, tag) for tensor, peer in receives]
-        works += [self.issue("send", [tensor], peer, tag) for tensor, peer in sends]
+        """Each tensor comes with the peer's rank in the job. A receiving tensor may be longer than its message."""
+        works = [self.issue("recv", [tensor], self._places[peer], tag) for tensor, peer in receives]
+        works += [self.issue("send", [tensor], self._places[peer], tag) for tensor, peer in sends]
         self._exchanging = works  # After a failure, gloo needs the rest to read up to the end of the stream.
         if works:
             self.run(lambda: [work.wait() for work in works], self.waits.plain(what)).result()

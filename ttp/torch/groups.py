@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d
 
 from ttp.errors import Interrupted, UsageError
 from ttp.processor import Processor
-from ttp.torch import gloo
+from ttp.torch import absentees, gloo
 from ttp.torch.gloo import Communicator
 from ttp.torch.pending import Pending
 from ttp.torch.rerun import Rerun
@@ -42,6 +42,7 @@ class StableGroup(dist.ProcessGroup):
     def __init__(self, plane: "DataPlane", ranks: tuple[int, ...], rank: int, timeout: timedelta) -> None:
         super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self.ranks, self.timeout = ranks, timeout
+        self.spans_all = ranks == tuple(range(plane.world_size))
         self.communicator: Communicator | None = None
         self._plane = plane
         self._name = self._description = ""
@@ -82,17 +83,20 @@ class StableGroup(dist.ProcessGroup):
         self.barrier().wait(timeout or self.timeout)
 
     def _call(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StableWork:
-        call = Call(operation, args)
+        call, plane = Call(operation, args), self._plane
+        plane.on_call(call, self.spans_all)
 
         def issue(call: Call) -> StableWork:
-            communicator = self._plane.communicator_of(self)
-            return StableWork.of(communicator, call, communicator.issue(operation, *call.args, **kwargs))
+            communicator = plane.communicator_of(self)
+            adapted, finish = absentees.adapt(call, self.ranks, plane.carriers) if plane.carriers else (call, None)
+            work = StableWork.of(communicator, call, communicator.issue(adapted.operation, *adapted.args, **kwargs))
+            work.on_success = finish
+            return work
 
         def perform() -> StableWork:
-            rerun = self._plane.rerun
-            return rerun.collective(call, issue) if rerun else issue(call)
+            return plane.rerun.collective(call, issue) if plane.rerun else issue(call)
 
-        interceptor = self._plane.interceptor
+        interceptor = plane.interceptor
         return interceptor(call, perform) if interceptor else perform()
 
 
@@ -109,6 +113,10 @@ class DataPlane:
 
     def __init__(self, processor: Processor) -> None:
         self.interceptor: Interceptor | None = None
+        self.on_call: Callable[[Call, bool], None] = lambda call, spans_all: None
+        self.on_subgroup: Callable[[], None] = lambda: None
+        self.acting, self.world_size = processor.rank, processor.world_size  # the rank that the script takes itself for
+        self.carriers: Mapping[int, int] = {}
         self._processor = processor
         self._lock = threading.Lock()
         self._groups: list[StableGroup] = []
@@ -131,6 +139,8 @@ class DataPlane:
             if not ranks and backend != _BACKEND:  # A new default group, after ours was destroyed.
                 return stock_helper(size, rank, ranks, backend, *args, **kwargs)
             check_backend(backend if backend != _BACKEND else None)
+            if ranks and list(ranks) != list(range(self.world_size)):
+                self.on_subgroup()
             group, store = stock_helper(size, rank, ranks, dist.Backend(_BACKEND), *args, **kwargs)
             if isinstance(group, StableGroup):
                 # So that `get_backend` tells scripts what carries their tensors.
@@ -145,6 +155,14 @@ class DataPlane:
     def world(self) -> Communicator:
         assert self._world
         return self.communicator_of(self._world)
+
+    def act_as(self, rank: int) -> None:
+        """For `dist.get_rank`. Only the groups of all ranks follow."""
+        self.acting = rank
+        for group in self._groups:
+            vars(group).pop("rank", None)
+            if group.spans_all and rank != self._processor.rank:
+                vars(group)["rank"] = lambda: rank
 
     def end_setup(self) -> None:
         self._from_setup = list(self._groups)
@@ -177,8 +195,9 @@ class DataPlane:
             self._formed[group.ranks] += 1
             name = f"{hash(group.ranks)}-{self._formed[group.ranks]}"
             limit_s, timeout = self.limits(group)
-            waits = Waits(self._processor, group.ranks, self._formed[group.ranks], limit_s)
-            communicator = Communicator(self._processor.store, name, group.rank(), group.size(), timeout, waits)
+            live = tuple(rank for rank in group.ranks if rank not in self.carriers)
+            waits = Waits(self._processor, live, self._formed[group.ranks], limit_s)
+            communicator = Communicator(self._processor.store, name, self._processor.rank, live, timeout, waits)
             self._communicators.append(communicator)
         communicator.connect()
         group.communicator = communicator
@@ -214,6 +233,7 @@ class DataPlane:
     def rebuild(self) -> None:
         """Groups made after set-up connect on their next use, as a replacement has yet to make them."""
         self._start_over()
+        self.carriers = self._processor.carriers
         for group in self._from_setup or ():
             if group in self._groups:
                 self.communicator_of(group)
@@ -237,8 +257,9 @@ class DataPlane:
 
     def _create(self, options: Any, backend_options: object) -> StableGroup:
         ranks = tuple(options.global_ranks_in_group or range(options.group_size))
-        group = StableGroup(self, ranks, options.group_rank, options.timeout)
+        group = StableGroup(self, ranks, ranks.index(self._processor.rank), options.timeout)
         self._groups.append(group)
+        self.act_as(self.acting)
         self._world = self._world or group
         with contextlib.suppress(Interrupted):  # Its first use will say so, where that can be handled.
             self.rerun.run(lambda: self.communicator_of(group)) if self.rerun else self.communicator_of(group)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ttp.errors import Interrupted, NonFiniteGradients, ReplicasDiffer
 from ttp.processor import Holdings, Processor
+from ttp.torch.cast import Cast
 from ttp.torch.checks import check_transferable
 from ttp.torch.comparison import Comparison
 from ttp.torch.gradients import drop_gradients, first_non_finite
@@ -20,7 +21,7 @@ from ttp.torch.groups import DataPlane
 from ttp.torch.mirror import LASTING, Flag, Mirror, Note
 from ttp.torch.packing import checksum
 from ttp.torch.parting import Parting
-from ttp.torch.protected import Protected
+from ttp.torch.protected import Protected, with_buffers_of
 from ttp.torch.tail import Tail, Taint
 from ttp.torch.timeline import Copies, Point, Timeline
 
@@ -40,13 +41,14 @@ class Place(enum.Enum):
 
 class Guard:
     def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, copies: Copies) -> None:
+        self.cast = Cast(processor, plane, protected)
         self.timeline = Timeline(protected, copies)
         self.comparison = Comparison(processor, protected)
         self.mirror = Mirror(processor.rank, processor.world_size)
         self.place = Place.BEFORE_GATE
         self.step = processor.step  # the one in progress, or just committed
         self.faulted = False
-        self._processor, self._plane, self._protected, self._rank = processor, plane, protected, processor.rank
+        self._processor, self._plane, self._protected = processor, plane, protected
         self._agreed = Flag(0)  # as last heard by all ranks, so that all make the same exchanges
         self._known = Flag(Flag.NEEDS_COPY * copies.always)  # of the script, from any rank; never forgotten
         self._learning_until = 0
@@ -67,6 +69,10 @@ class Guard:
         return self.place is Place.AFTER_GATE and self._tail.lost_a_result and self.step in self.timeline.points
 
     @property
+    def _rank(self) -> int:
+        return self.cast.lead
+
+    @property
     def _point(self) -> Point:
         return self.timeline.points[self.step]
 
@@ -77,7 +83,7 @@ class Guard:
             self._learning_until = step + _LEARNING_STEPS
         self._plane.interceptor = self._at_commit = self.comparison.verified = None
         self.mirror.keep(range(step, step + 1))
-        self.mirror.reset()
+        self.mirror.reset([r for r in range(self._processor.world_size) if r not in self._processor.carriers])
         self._mark()
         self._exchange(step)
 
@@ -87,7 +93,7 @@ class Guard:
         elif self._agreed & (Flag.LEARNING | Flag.GAP_DRIFTS):
             self._exchange(self.step)
         functions_due |= last  # An export may change the weights too.
-        self._working, self._functions_due, self._skipped = not last, functions_due, False
+        self._functions_due, self._skipped = functions_due, False
         # Evaluation often swaps weights in and out.
         self.timeline.begin(
             self.step, with_copy=functions_due or bool(self._agreed & (Flag.LEARNING | Flag.NEEDS_COPY))
@@ -95,16 +101,22 @@ class Guard:
         # Weights that they swap through `.data` would look untouched.
         self._point.updated |= functions_due and self._point.copy is not None
         self.mirror.keep(range(self.step, self.step + 2))
-        self._protected.feed.commit()
+        self.cast.commit()
         if not all(packed.complete for packed in self._point.light.values()) or not self._protected.note_is_complete:
             for name, part in self._protected.named.items():
                 check_transferable(name, part)
+
+    def set_out(self) -> None:
+        """From here on, a recovery redoes the step."""
+        self._working = True
+        self.cast.habits.begin_step()
 
     def gate(self, optimizer: Optimizer | None, *, has_gradients: bool = False) -> None:
         """Raises unless this step is to be applied. There is no optimizer at the end of a block."""
         if self.place is Place.AFTER_GATE:
             if optimizer:
                 self._known |= Flag.NEEDS_COPY
+                self.cast.habits.before_update(updating=True)
                 if self._tail.lost_a_result:
                     raise Interrupted("a collective before this update was lost")
                 if has_gradients:
@@ -112,6 +124,7 @@ class Guard:
             return
         if self.faulted:  # The script has swallowed the error.
             raise Interrupted("the step was abandoned")
+        self.cast.habits.before_update(updating=optimizer is not None)
         self._protected.wrappers.settle()
         if not self._functions_due and self._point.bulk_changed:
             self._known |= Flag.NEEDS_COPY | Flag.WRITES_WEIGHTS
@@ -233,6 +246,7 @@ class Guard:
             private=self.mirror.copies(),
             verified=self.comparison.verified,
             inexact=points[max(steps)].inexact if steps else "",
+            rigid=self.cast.habits.obstacle,
         )
 
     @property
@@ -249,6 +263,8 @@ class Guard:
         spoilt = first_non_finite(optimizers, protected)
         if spoilt and self._may_skip:
             protected.restore_buffers(self.mirror.notes[self._rank, self.step].blob)
+            for rank, note in self.cast.guests.items():
+                self.cast.guests[rank] = with_buffers_of(note, self.mirror.notes[rank, self.step].blob)
         return spoilt
 
     def _refuse_gradients(self, optimizer: Optimizer | None, spoilt: str | None) -> None:
@@ -275,7 +291,13 @@ class Guard:
     def _mark(self, note: Note | None = None, inexact: str = "") -> None:
         self.timeline.mark(self.step, inexact)
         self.mirror.notes[self._rank, self.step] = note or Note(self._protected.note(), exact=True)
+        self._note_guests(self.step)
         self.place, self._working = Place.BEFORE_GATE, False
+
+    def _note_guests(self, step: int) -> None:
+        """Their state changes only before the gate."""
+        for rank, note in self.cast.guests.items():
+            self.mirror.notes[rank, step] = Note(note, exact=True)
 
     def _note_next(self, note: bytes, *, unless: Flag) -> None:
         could_repeat = Flag.LEARNING in self._agreed and self._point.copy is not None
@@ -291,12 +313,14 @@ class Guard:
         # The first comparison tells whether the ranks are replicas at all, so it follows some updates.
         asking = not learning and self.comparison.is_affordable()
         flags = self._known | raised | Flag.LEARNING * learning | Flag.CHECKSUM_DUE * asking
-        heard = self.mirror.exchange(self._plane.world, step, flags, self._protected.digest(), replica)
+        played = (self._rank, *self.cast.guests)
+        self._note_guests(step)
+        heard = self.mirror.exchange(self._plane.world, step, played, flags, self._protected.digest(), replica)
         if Flag.DIVERGED in heard:
             self._protected.diverge()
             notes = self.mirror.notes
             notes[self._rank, step] = replace(notes[self._rank, step], blob=self._protected.note())
-            heard = self.mirror.exchange(self._plane.world, step, flags, 0, replica)
+            heard = self.mirror.exchange(self._plane.world, step, played, flags, 0, replica)
         self._known |= heard & LASTING
         self._agreed = heard
         return heard

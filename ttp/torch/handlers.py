@@ -31,13 +31,14 @@ class Handlers:
         self.at_end = False  # so the state will stay as it is while it is written
         self._rank, self._plane, self._protected = processor.rank, plane, protected
         self._guard, self._updates = guard, updates
-        self._donor_note = b""
+        self._peer_note = b""  # for a rank whose own is lost
         self._new = processor.replacement
         self._reloaded = False
         self._set_aside = SetAside(protected)
         processor.register(
             clean=self._clean,
             rebuild=lambda context: plane.rebuild(),
+            downgrade_rebuild=lambda context: plane.rebuild(),
             repair=self._repair,
             reload=self._reload,
             rollback=self._rollback,
@@ -69,28 +70,28 @@ class Handlers:
                 transfer.send_bytes(world, move.destination, own.blob if own else self._protected.note())
             else:
                 snapshot = transfer.receive_snapshot(world, move.source, state)
-                self._donor_note = transfer.receive_bytes(world, move.source)
+                self._peer_note = transfer.receive_bytes(world, move.source)
                 self._protected.load_full(snapshot)
         for copy in context.private:
             if copy.source == self._rank:
-                transfer.send_bytes(world, copy.owner, notes[copy.owner, context.step].blob)
+                transfer.send_bytes(world, copy.destination, notes[copy.owner, context.step].blob)
             else:
-                notes[self._rank, context.step] = Note(transfer.receive_bytes(world, copy.source), exact=True)
+                notes[copy.owner, context.step] = Note(transfer.receive_bytes(world, copy.source), exact=True)
 
     def _reload(self, context: ReloadContext) -> None:
         self._guard.timeline.points.clear()
-        checkpoint.load(context.directory, self._protected, self._rank)
-        self._guard.mirror.notes = {(self._rank, context.step): Note(self._protected.note(), exact=True)}
+        checkpoint.load_replicated(context.directory, self._protected)
+        notes, self._peer_note = checkpoint.read_private(context.directory, self._guard.cast.ranks)
+        self._guard.mirror.notes = {(rank, context.step): Note(note, exact=True) for rank, note in notes.items()}
         self._reloaded = True
 
     def _rollback(self, context: Context) -> str:
-        if note := self._guard.mirror.notes.get((self._rank, context.step)):
-            self._protected.restore_note(note.blob)
-        else:
-            self._protected.follow_data_position(self._donor_note)
+        cast, held = self._guard.cast, self._guard.mirror.notes
+        notes = {rank: held[rank, context.step].blob for rank in cast.ranks if (rank, context.step) in held}
+        inexact = cast.take_up(notes, notes.get(self._rank) or self._peer_note)
         self._guard.start_at(context.step, afresh=self._reloaded)
         new, self._new, self._reloaded = self._new, False, False
-        return self._protected.feed.inexact() or (self._protected.wrappers.inexact_when_new() if new else "")
+        return inexact or (self._protected.wrappers.inexact_when_new() if new else "")
 
     def _save(self, context: SaveContext) -> None:
         for owner in context.private:
@@ -114,13 +115,14 @@ class Handlers:
     def _snapshot(self, context: SaveContext) -> Snapshot:
         """Training stalls for one pass over the state: the writer's copy, or any other rank's checksum."""
         guard, protected = self._guard, self._protected
-        note = guard.mirror.notes[self._rank, context.step].blob
+        notes = {rank: guard.mirror.notes[rank, context.step].blob for rank in context.private}
         writer = self._rank in context.savers[0].ranks
         checksums = () if writer else guard.comparison.checksums()
         packs = (self._set_aside.view() if self.at_end else self._set_aside.copy()) if writer else {}
 
         def write() -> tuple[int, ...]:
-            checkpoint.save_private(context.directory, self._rank, note)
+            for rank, note in notes.items():
+                checkpoint.save_private(context.directory, rank, note)
             if not writer:
                 return checksums
             states = {name: unpack(packed) for name, packed in packs.items()}

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from ttp.errors import UsageError
 from ttp.processor import Processor, ReplicaGroup
 from ttp.processor.faults import Classifier
-from ttp.torch import checkpoint, parts
+from ttp.torch import checkpoint, parts, shards
+from ttp.torch.cast import Cast
 from ttp.torch.checks import check_nothing_left_out, check_transferable
 from ttp.torch.ddp import Wrappers
 from ttp.torch.errors import classify
@@ -53,7 +54,6 @@ class Job:
     """This rank's handle on the job. `ttp.torch.init` makes it."""
 
     def __init__(self, processor: Processor, timeout: timedelta | None, copies: Copies) -> None:
-        self.rank = processor.rank
         self.world_size = processor.world_size
         self._processor, self._copies = processor, copies
         self._replicated: dict[str, parts.Part] = {}
@@ -67,6 +67,16 @@ class Job:
         atexit.register(self._close, os.getpid())
         plane.install(timeout)
         plane.interceptor = Replayer(processor.setup_record) if processor.replacement else Recorder()
+
+    @property
+    def rank(self) -> int:
+        """In a shrunk job, that of the batch in hand; and outside the loop over them, 0 on rank 0's carrier."""
+        return self._plane.acting
+
+    @property
+    def missing_ranks(self) -> tuple[int, ...]:
+        """Those that the job goes without for now."""
+        return tuple(self._processor.carriers)
 
     @property
     def step(self) -> int:
@@ -121,14 +131,16 @@ class Job:
         plane.end_setup()
         models = {name: part.target for name, part in named.items() if isinstance(part, parts.Module)}
         generators = Generators({"data": data, **models})
-        feed = feed_for(data, self.rank, generators)
+        feed = feed_for(data, self.rank, self.world_size, generators)
         protected = Protected(self._replicated, self._per_rank, wrappers, generators, feed)
         guard = Guard(processor, plane, protected, self._copies)
         record = b""
         if isinstance(recorder, Recorder):
             check_nothing_left_out(named, wrappers)
             record = recorder.seal(protected.bulk(protected.light()))
-            self._resume(protected)
+            self._resume(protected, guard.cast)
+            if self.rank == 0 and (unevenness := shards.unevenness(data)):
+                print(f"ttp: {unevenness}", file=sys.stderr)
             assert plane.rerun
             plane.rerun.run(lambda: guard.start_at(processor.step, afresh=True))
         loop = Loop(processor, plane, protected, guard)
@@ -139,10 +151,13 @@ class Job:
             plane.rerun = None
         return loop.run(total, accumulate, self._periodic)
 
-    def _resume(self, protected: Protected) -> None:
+    def _resume(self, protected: Protected, cast: Cast) -> None:
         if directory := self._processor.checkpoint:
-            checkpoint.load(directory, protected, self.rank)
-            if reason := protected.feed.inexact() or self._wrappers.inexact_when_new():
+            checkpoint.load_replicated(directory, protected)
+            if (
+                reason := cast.take_up(*checkpoint.read_private(directory, cast.ranks))
+                or self._wrappers.inexact_when_new()
+            ):
                 print(f"ttp: rank {self.rank} resumes; NOT EXACT: {reason}", file=sys.stderr)
 
     def _require_setup(self, call: str) -> None:

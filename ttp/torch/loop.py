@@ -27,7 +27,7 @@ _PERIODIC, _AFTERWARDS = "a job.every function", "the code after the loop"
 
 class Loop:
     def __init__(self, processor: Processor, plane: DataPlane, protected: Protected, guard: Guard) -> None:
-        self._processor, self._plane, self._feed, self._guard = processor, plane, protected.feed, guard
+        self._processor, self._plane, self._protected, self._guard = processor, plane, protected, guard
         self._activity = activity = processor.activity
         self._points = Points(processor.injector, plane, protected, lambda: guard.step)
         self._updates = Updates(protected, guard, self._points.reach)
@@ -66,7 +66,8 @@ class Loop:
                 except Exception as error:
                     self._fail(error)
                     continue
-                batches = Batches(self._fetch, range(index * accumulate, (index + 1) * accumulate))
+                guard.set_out()
+                batches = Batches(self._fetch, range(index * accumulate, (index + 1) * accumulate), guard.cast)
                 step = Step(index, batches, self._enter_block, self._leave_block)
                 yield step
                 if not step._entered:
@@ -79,6 +80,7 @@ class Loop:
             self._activity.phase = _AFTERWARDS
             self._updates.close()
             self._points.close()
+            guard.cast.habits.close()
             self._plane.interceptor = None
 
     def _run_periodic(self, functions: Sequence[Callable[[], object]]) -> None:
@@ -92,7 +94,7 @@ class Loop:
     def _fetch(self, number: int) -> Any:
         before, self._activity.phase = self._activity.phase, _FETCHING
         try:
-            batch = self._feed.fetch(number)
+            batch = self._protected.feed.fetch(number)
         finally:
             self._activity.phase = before
         self._points.after_fetch()
@@ -106,6 +108,7 @@ class Loop:
     def _leave_block(self, error: BaseException | None) -> bool:
         self._activity.phase = _BETWEEN
         self._points.leave_block()
+        self._guard.cast.end_turns()
         self._updates.leave_block(whole=error is None)
         if error is None:
             try:

@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +16,8 @@ _HOLDERS = 3
 _TAG = 0x7470_0001
 _WHAT = "ttp's exchange before an update"
 _FIRST_CAPACITY = 256 << 10
-_HEADER = struct.Struct("<qqqqQ?")  # step, size, flags, digest, checksum, exact
+_HEADER = struct.Struct("<qqqqQ")  # step, size, flags, digest, checksum
+_NOTE = struct.Struct("<qq?")  # owner, size, exact
 
 
 class Flag(enum.IntFlag):
@@ -47,25 +49,33 @@ class Mirror:
     def __init__(self, rank: int, world_size: int) -> None:
         self.notes: dict[tuple[int, int], Note] = {}  # by owner and step, this rank's own included
         self._rank = rank
+        self.reset(range(world_size))
+
+    def reset(self, live: Sequence[int]) -> None:
+        """Back to what a replacement starts with, among these ranks."""
+        place, size = live.index(self._rank), len(live)
         # Spread out, so that with several nodes they fall on other nodes.
-        offsets = sorted({world_size * i // (_HOLDERS + 1) for i in range(1, _HOLDERS + 1)} - {0})
-        self._holders = [(rank + offset) % world_size for offset in offsets]
-        self._owners = [(rank - offset) % world_size for offset in offsets]
-        self._hears_everyone = len(offsets) == world_size - 1
+        offsets = sorted({size * i // (_HOLDERS + 1) for i in range(1, _HOLDERS + 1)} - {0})
+        self._holders = [live[(place + offset) % size] for offset in offsets]
+        self._owners = [live[(place - offset) % size] for offset in offsets]
+        self._hears_everyone = len(offsets) == size - 1
         self._make_room(_FIRST_CAPACITY)
 
-    def exchange(self, world: Communicator, step: int, flags: Flag, digest: int, checksum: int) -> Flag:
-        """Sends this rank's note for `step`. Returns only if all ranks have come this far, yet may raise on some."""
-        note = self.notes[self._rank, step]
-        size = len(note.blob)
-        fitting = note.blob if size <= self._capacity else b""
-        message = bytearray(_HEADER.pack(step, size, flags, digest, checksum, note.exact) + fitting)
+    def exchange(
+        self, world: Communicator, step: int, played: Sequence[int], flags: Flag, digest: int, checksum: int
+    ) -> Flag:
+        """Sends these ranks' notes for `step`. Returns only if all ranks have come this far, yet may raise on some."""
+        body = _join((owner, self.notes[owner, step]) for owner in played)
+        size = len(body)
+        message = bytearray(
+            _HEADER.pack(step, size, flags, digest, checksum) + (body if size <= self._capacity else b"")
+        )
         outgoing = torch.frombuffer(message, dtype=torch.uint8)
         receives = [(tensor, owner) for (_, tensor), owner in zip(self._inboxes, self._owners, strict=True)]
         world.exchange([(outgoing, holder) for holder in self._holders], receives, _TAG, _WHAT)
         heard, largest = int(flags), size
         for (inbox, _), owner in zip(self._inboxes, self._owners, strict=True):
-            their_step, their_size, their_flags, their_digest, their_checksum, exact = _HEADER.unpack_from(inbox)
+            their_step, their_size, their_flags, their_digest, their_checksum = _HEADER.unpack_from(inbox)
             if their_step != step:
                 raise TtpError(f"rank {owner} is at step {their_step}, and rank {self._rank} at step {step}")
             heard |= (
@@ -73,12 +83,12 @@ class Mirror:
             )
             largest = max(largest, their_size)
             if their_size <= self._capacity:
-                self.notes[owner, step] = Note(bytes(inbox[_HEADER.size : _HEADER.size + their_size]), exact)
+                self._receive(step, inbox[_HEADER.size : _HEADER.size + their_size])
         if not self._hears_everyone:
             heard, largest = _agree(world, Flag(heard), largest)
         if largest > self._capacity:
             self._make_room(2 * largest)
-            return self.exchange(world, step, flags, digest, checksum)
+            return self.exchange(world, step, played, flags, digest, checksum)
         return Flag(heard)
 
     def distrust(self, step: int) -> None:
@@ -90,17 +100,25 @@ class Mirror:
     def keep(self, steps: range) -> None:
         self.notes = {key: note for key, note in self.notes.items() if key[1] in steps}
 
-    def reset(self) -> None:
-        """Back to what a replacement starts with."""
-        self._make_room(_FIRST_CAPACITY)
-
     def copies(self) -> tuple[PrivateCopy, ...]:
         return tuple(PrivateCopy(owner, step, note.exact) for (owner, step), note in self.notes.items())
+
+    def _receive(self, step: int, body: memoryview) -> None:
+        while body:
+            owner, size, exact = _NOTE.unpack_from(body)
+            self.notes[owner, step] = Note(bytes(body[_NOTE.size : _NOTE.size + size]), exact)
+            body = body[_NOTE.size + size :]
 
     def _make_room(self, capacity: int) -> None:
         self._capacity = capacity
         tensors = [torch.empty(_HEADER.size + capacity, dtype=torch.uint8, device="cpu") for _ in self._owners]
         self._inboxes = [(memoryview(tensor.numpy()), tensor) for tensor in tensors]  # type: ignore[arg-type]
+
+
+def _join(notes: Iterable[tuple[int, Note]]) -> bytes:
+    return b"".join(
+        part for owner, note in notes for part in (_NOTE.pack(owner, len(note.blob), note.exact), note.blob)
+    )
 
 
 def _agree(world: Communicator, flags: Flag, size: int) -> tuple[Flag, int]:

@@ -74,6 +74,13 @@ class Module(Closed):
 
 
 class Optimizer(Closed):
+    # As of the last `state`. For a checkpoint's writer, which must not read the groups while a step changes them.
+    numbered: Sequence[torch.Tensor] = ()
+
+    def state(self) -> Any:
+        self.numbered = self.parameters()
+        return super().state()
+
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
 

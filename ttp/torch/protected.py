@@ -60,6 +60,11 @@ class Protected:
     def light(self) -> Snapshot:
         return {name: pack(part.light_state()) for name, part in self.replicated.items()}
 
+    def small_replicated(self) -> Snapshot:
+        """The light state of the script's own objects that all ranks have alike."""
+        names = [name for name in self.named if name not in self._private_names]
+        return {name: pack(self.named[name].light_state()) for name in names}
+
     def full(self) -> Snapshot:
         return {name: pack(part.state()) for name, part in self.replicated.items()}
 
@@ -88,15 +93,16 @@ class Protected:
         """The ranks' digests differ, so each rank's values are its own from now on."""
         self._private_names.update(self._may_diverge)
 
-    def note(self) -> bytes:
+    def note(self, *, with_gradients: bool = True) -> bytes:
         """The private state."""
-        carried = self.gradients_carried and self._gradient_bytes() <= _MAX_CARRIED_GRADIENT_BYTES
+        carried = with_gradients and self.gradients_carried and self._gradient_bytes() <= _MAX_CARRIED_GRADIENT_BYTES
         packed = pack(
             {
                 "generators": self._generators.note(),
                 "buffers": self._buffers.note(),
                 "data": self.feed.position(),
-                "objects": {name: self.named[name].state() for name in sorted(self._private_names)},
+                "recipe": self.feed.recipe,
+                "objects": self._private_objects(),
                 "gradients": [parameter.grad for parameter in self.parameters] if carried else None,
             },
             small_bytes=math.inf,
@@ -106,12 +112,7 @@ class Protected:
 
     def restore_note(self, blob: bytes) -> None:
         note = loads(blob)
-        self._generators.restore(note["generators"])
-        self._buffers.restore(note["buffers"])
-        self.feed.seek(note["data"])
-        self._private_names.update(note["objects"])
-        for name, state in note["objects"].items():
-            self.named[name].load(state)
+        self._restore(note)
         self.gradients_carried = note["gradients"] is not None
         for parameter, gradient in zip(self.parameters, note["gradients"] or (), strict=False):
             if parameter.grad is None or gradient is None or gradient.is_sparse:
@@ -119,8 +120,19 @@ class Protected:
             else:
                 parameter.grad.detach().copy_(gradient)
 
+    def swap_in(self, blob: bytes) -> None:
+        """Another rank's private state, in the middle of a step."""
+        note = loads(blob)
+        self._restore(note | {"buffers": self._in_present_modes(note["buffers"])})
+
     def restore_buffers(self, blob: bytes) -> None:
-        self._buffers.restore(loads(blob)["buffers"] | {"training": self._buffers.note()["training"]})
+        self._buffers.restore(self._in_present_modes(loads(blob)["buffers"]))
+
+    def has_same_loader(self, blob: bytes) -> bool:
+        return bool(loads(blob)["recipe"] == self.feed.recipe)
+
+    def digest_of_private(self) -> int:
+        return zlib.crc32(dumps((self._generators.note(), self._private_objects())))
 
     def follow_data_position(self, peer_note: bytes) -> None:
         """For a rank whose own note is lost: it should at least not start its data again."""
@@ -134,5 +146,23 @@ class Protected:
                 return "gradients summed over several steps were lost (use accumulate= to sum within one)"
         return ""
 
+    def _restore(self, note: dict[str, Any]) -> None:
+        self._generators.restore(note["generators"])
+        self._buffers.restore(note["buffers"])
+        self.feed.seek(note["data"])
+        self._private_names.update(note["objects"])
+        for name, state in note["objects"].items():
+            self.named[name].load(state)
+
+    def _private_objects(self) -> dict[str, Any]:
+        return {name: self.named[name].state() for name in sorted(self._private_names)}
+
+    def _in_present_modes(self, buffers: dict[str, Any]) -> dict[str, Any]:
+        return buffers | {"training": self._buffers.note()["training"]}
+
     def _gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters if parameter.grad is not None)
+
+
+def with_buffers_of(note: bytes, earlier: bytes) -> bytes:
+    return dumps(loads(note) | {"buffers": loads(earlier)["buffers"]})

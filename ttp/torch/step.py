@@ -1,33 +1,42 @@
 """One training step, as the script sees it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
 from ttp.errors import UsageError
+from ttp.torch.cast import Cast
 
 
 class Batches(Sequence[Any]):
-    """Each is fetched when it is first asked for, so random draws come in the order of a plain loop."""
+    """Each is fetched when it is first asked for, so random draws come in the order of a plain loop.
 
-    def __init__(self, fetch: Callable[[int], Any], numbers: range) -> None:
-        self._fetch, self._numbers = fetch, numbers
-        self._fetched: list[Any] = []
+    In a shrunk job, a loop also gets those of the ranks that this one carries. The length stays that of one rank's, so
+    that a loss which is divided by it keeps its weight.
+    """
+
+    def __init__(self, fetch: Callable[[int], Any], numbers: range, cast: Cast) -> None:
+        self._fetch, self._numbers, self._cast = fetch, numbers, cast
+        self._fetched: defaultdict[int, list[Any]] = defaultdict(list)  # by rank
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __iter__(self) -> Iterator[Any]:
-        # Sequence's own would take a data set's IndexError for the end.
-        return (self[index] for index in range(len(self)))
+        return (self._get(rank, index) for rank in self._cast.turns() for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        index = range(len(self))[index]
-        while len(self._fetched) <= index:
-            self._fetched.append(self._fetch(self._numbers[len(self._fetched)]))
-        return self._fetched[index]
+        self._cast.habits.object("it indexes step.batches, where a loop would get the missing ranks' batches too")
+        return self._get(self._cast.lead, range(len(self))[index])
+
+    def _get(self, rank: int, index: int) -> Any:
+        fetched = self._fetched[rank]
+        while len(fetched) <= index:
+            fetched.append(self._fetch(self._numbers[len(fetched)]))
+        return fetched[index]
 
 
 class Step:

@@ -23,11 +23,17 @@ SERVER_OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
-CLIENT_OPTIONS = (
+_ANY_CLIENT = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.ssl_target_name_override", CONTROLLER_NAME),
     ("grpc.enable_http_proxy", 0),
     ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+# A call may wait for hours, so pings find out when the controller's host has gone.
+OPERATOR_OPTIONS = (*_ANY_CLIENT, ("grpc.keepalive_time_ms", 10_000))
+CLIENT_OPTIONS = (
+    *_ANY_CLIENT,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),  # for ever, as a spare may wait
@@ -35,7 +41,6 @@ CLIENT_OPTIONS = (
     ("grpc.keepalive_time_ms", int(PING_S * 1000)),
     ("grpc.keepalive_timeout_ms", _WEEKS_MS),
     ("grpc.http2.ping_timeout_ms", _WEEKS_MS),
-    ("grpc.http2.max_pings_without_data", 0),
 )
 
 

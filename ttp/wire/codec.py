@@ -25,7 +25,7 @@ class Envelope:
 
 
 def encode(envelope: Envelope) -> bytes:
-    body = {_BODIES[type(envelope.body).__name__]: _plain(envelope.body)}
+    body = {_BODIES[type(envelope.body).__name__]: plain(envelope.body)}
     message = control_pb2.Envelope(
         term=envelope.term, generation=envelope.generation, incarnation=envelope.incarnation, **body
     )
@@ -36,32 +36,32 @@ def decode(data: bytes) -> Envelope:
     """An envelope of a kind that this version does not know has no body."""
     message = control_pb2.Envelope.FromString(data)
     field = message.WhichOneof("body")
-    body = _reader(_CLASSES[field])(getattr(message, field)) if field else None
+    body = reader(_CLASSES[field])(getattr(message, field)) if field else None
     return Envelope(body, message.term, message.generation, message.incarnation)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, str):
         # File names in a traceback may hold surrogates, which protobuf refuses.
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, tuple) and value and not isinstance(value[0], int):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items()}
+        return {name: plain(item) for name, item in vars(value).items()}
     return value
 
 
 @functools.cache
-def _reader(annotation: Any) -> Callable[[Any], Any]:
+def reader(annotation: Any) -> Callable[[Any], Any]:
     if typing.get_origin(annotation) is tuple:
-        item = _reader(typing.get_args(annotation)[0])
+        item = reader(typing.get_args(annotation)[0])
         return lambda values: tuple(map(item, values))
     if not dataclasses.is_dataclass(annotation):
-        return typing.cast(Callable[[Any], Any], annotation)
+        return typing.cast(Callable[[Any], Any], typing.get_origin(annotation) or annotation)
     fields = []
     for name, hint in typing.get_type_hints(annotation).items():
         optional = isinstance(hint, types.UnionType)
-        fields.append((name, optional, _reader(typing.get_args(hint)[0] if optional else hint)))
+        fields.append((name, optional, reader(typing.get_args(hint)[0] if optional else hint)))
     build = typing.cast(Callable[..., Any], annotation)
     return lambda message: build(
         *(None if optional and not message.HasField(n) else read(getattr(message, n)) for n, optional, read in fields)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict")
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict", "promote")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,7 @@ class Envelope(_message.Message):
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     EVICT_FIELD_NUMBER: _ClassVar[int]
+    PROMOTE_FIELD_NUMBER: _ClassVar[int]
     term: int
     generation: int
     incarnation: int
@@ -59,7 +60,8 @@ class Envelope(_message.Message):
     notice: Notice
     outcome: Outcome
     evict: Evict
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
+    promote: Promote
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ...) -> None: ...
 
 class ReplicaGroup(_message.Message):
     __slots__ = ("ranks", "count", "shift")
@@ -108,7 +110,7 @@ class Wait(_message.Message):
     def __init__(self, call: _Optional[str] = ..., group: _Optional[str] = ..., number: _Optional[int] = ..., serial: _Optional[int] = ..., seconds: _Optional[float] = ..., limit_s: _Optional[float] = ..., peers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Holdings(_message.Message):
-    __slots__ = ("steps", "after_gate", "salvage", "reached", "private", "inexact", "leaving", "replaceable", "corrupted", "checksums", "verified", "stuck_in")
+    __slots__ = ("steps", "after_gate", "salvage", "reached", "private", "inexact", "leaving", "replaceable", "corrupted", "checksums", "verified", "stuck_in", "rigid")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     AFTER_GATE_FIELD_NUMBER: _ClassVar[int]
     SALVAGE_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +123,7 @@ class Holdings(_message.Message):
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     VERIFIED_FIELD_NUMBER: _ClassVar[int]
     STUCK_IN_FIELD_NUMBER: _ClassVar[int]
+    RIGID_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedScalarFieldContainer[int]
     after_gate: int
     salvage: int
@@ -133,7 +136,8 @@ class Holdings(_message.Message):
     checksums: _containers.RepeatedCompositeFieldContainer[Checksums]
     verified: int
     stuck_in: Wait
-    def __init__(self, steps: _Optional[_Iterable[int]] = ..., after_gate: _Optional[int] = ..., salvage: _Optional[int] = ..., reached: _Optional[int] = ..., private: _Optional[_Iterable[_Union[PrivateCopy, _Mapping]]] = ..., inexact: _Optional[str] = ..., leaving: _Optional[str] = ..., replaceable: bool = ..., corrupted: bool = ..., checksums: _Optional[_Iterable[_Union[Checksums, _Mapping]]] = ..., verified: _Optional[int] = ..., stuck_in: _Optional[_Union[Wait, _Mapping]] = ...) -> None: ...
+    rigid: str
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., after_gate: _Optional[int] = ..., salvage: _Optional[int] = ..., reached: _Optional[int] = ..., private: _Optional[_Iterable[_Union[PrivateCopy, _Mapping]]] = ..., inexact: _Optional[str] = ..., leaving: _Optional[str] = ..., replaceable: bool = ..., corrupted: bool = ..., checksums: _Optional[_Iterable[_Union[Checksums, _Mapping]]] = ..., verified: _Optional[int] = ..., stuck_in: _Optional[_Union[Wait, _Mapping]] = ..., rigid: _Optional[str] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("kind", "source", "destination")
@@ -146,12 +150,22 @@ class Transfer(_message.Message):
     def __init__(self, kind: _Optional[int] = ..., source: _Optional[int] = ..., destination: _Optional[int] = ...) -> None: ...
 
 class PrivateTransfer(_message.Message):
-    __slots__ = ("owner", "source")
+    __slots__ = ("owner", "source", "destination")
     OWNER_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
     owner: int
     source: int
-    def __init__(self, owner: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
+    destination: int
+    def __init__(self, owner: _Optional[int] = ..., source: _Optional[int] = ..., destination: _Optional[int] = ...) -> None: ...
+
+class Carry(_message.Message):
+    __slots__ = ("rank", "carrier")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CARRIER_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    carrier: int
+    def __init__(self, rank: _Optional[int] = ..., carrier: _Optional[int] = ...) -> None: ...
 
 class Savers(_message.Message):
     __slots__ = ("kind", "ranks")
@@ -178,16 +192,18 @@ class Hello(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("groups", "has_private_state", "setup_record", "can_reload")
+    __slots__ = ("groups", "has_private_state", "setup_record", "can_reload", "can_shrink")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     HAS_PRIVATE_STATE_FIELD_NUMBER: _ClassVar[int]
     SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
     CAN_RELOAD_FIELD_NUMBER: _ClassVar[int]
+    CAN_SHRINK_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[ReplicaGroup]
     has_private_state: bool
     setup_record: bytes
     can_reload: bool
-    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ..., can_reload: bool = ...) -> None: ...
+    can_shrink: bool
+    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ..., can_reload: bool = ..., can_shrink: bool = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("step", "summary", "traceback", "location", "kind")
@@ -204,20 +220,22 @@ class Fault(_message.Message):
     def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("order", "error", "holdings", "inexact", "checksums", "missed_at")
+    __slots__ = ("order", "error", "holdings", "inexact", "checksums", "missed_at", "boundary")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     INEXACT_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     MISSED_AT_FIELD_NUMBER: _ClassVar[int]
+    BOUNDARY_FIELD_NUMBER: _ClassVar[int]
     order: int
     error: Fault
     holdings: Holdings
     inexact: str
     checksums: Checksums
     missed_at: int
-    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., missed_at: _Optional[int] = ...) -> None: ...
+    boundary: int
+    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., missed_at: _Optional[int] = ..., boundary: _Optional[int] = ...) -> None: ...
 
 class Committed(_message.Message):
     __slots__ = ("step", "skipped")
@@ -288,7 +306,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients", "movable")
+    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients", "movable", "carried", "growing", "parameter")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -306,6 +324,9 @@ class Order(_message.Message):
     SKIP_FIELD_NUMBER: _ClassVar[int]
     CHECK_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     MOVABLE_FIELD_NUMBER: _ClassVar[int]
+    CARRIED_FIELD_NUMBER: _ClassVar[int]
+    GROWING_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
     number: int
     actions: _containers.RepeatedScalarFieldContainer[str]
     timeout_s: float
@@ -323,7 +344,10 @@ class Order(_message.Message):
     skip: bool
     check_gradients: bool
     movable: bool
-    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ..., check_gradients: bool = ..., movable: bool = ...) -> None: ...
+    carried: _containers.RepeatedCompositeFieldContainer[Carry]
+    growing: bool
+    parameter: str
+    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ..., check_gradients: bool = ..., movable: bool = ..., carried: _Optional[_Iterable[_Union[Carry, _Mapping]]] = ..., growing: bool = ..., parameter: _Optional[str] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("key", "value")
@@ -346,12 +370,14 @@ class Entries(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class LauncherHello(_message.Message):
-    __slots__ = ("world_size", "ranks")
+    __slots__ = ("world_size", "ranks", "spares")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    SPARES_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    spares: int
+    def __init__(self, world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., spares: _Optional[int] = ...) -> None: ...
 
 class Lost(_message.Message):
     __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack")
@@ -384,6 +410,16 @@ class StopRequest(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., signal: _Optional[int] = ...) -> None: ...
 
 class Replace(_message.Message):
+    __slots__ = ("rank", "incarnation", "beside")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    BESIDE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    incarnation: int
+    beside: bool
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., beside: bool = ...) -> None: ...
+
+class Promote(_message.Message):
     __slots__ = ("rank", "incarnation")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -392,12 +428,14 @@ class Replace(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
 
 class Evict(_message.Message):
-    __slots__ = ("rank", "incarnation")
+    __slots__ = ("rank", "incarnation", "gently")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    GENTLY_FIELD_NUMBER: _ClassVar[int]
     rank: int
     incarnation: int
-    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
+    gently: bool
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., gently: bool = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("text", "details")
@@ -408,13 +446,17 @@ class Notice(_message.Message):
     def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("failure", "traceback", "saved_step", "requeue")
+    __slots__ = ("failure", "traceback", "saved_step", "requeue", "stopped", "absent")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
     REQUEUE_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
     failure: str
     traceback: str
     saved_step: int
     requeue: bool
-    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ...) -> None: ...
+    stopped: bool
+    absent: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,0 +1,134 @@
+"""The commands that report on a job."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from ttp.cli.addressing import Target, addressing, show_json
+from ttp.cli.terminal import printable, say
+from ttp.errors import ControllerLost
+from ttp.storage import checkpoints
+from ttp.storage.run_dir import RunDir
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.table import Table
+
+    from ttp.engine import Engine, IncidentReport, JobStatus
+
+_WATCH_S = 1.0
+_MAX_ROWS = 64
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Go on showing it until the job ends. With --json, one object a line.")
+@addressing
+def status(target: Target, watch: bool) -> None:
+    """Show what the job and each of its ranks are doing."""
+    from rich.console import Console
+    from rich.live import Live
+
+    console = Console()
+    try:
+        with target.connect(only_reading=True) as engine, contextlib.ExitStack() as stack:
+            live = (
+                stack.enter_context(Live(console=console, auto_refresh=False))
+                if watch and console.is_terminal and not target.as_json
+                else None
+            )
+            for each in _statuses(engine, watch=watch):
+                if target.as_json:
+                    show_json(each)
+                else:
+                    live.update(_render(each), refresh=True) if live else console.print(_render(each))
+    except ControllerLost as error:
+        saved = checkpoints.steps(RunDir(target.run_dir).checkpoints) if target.run_dir else []
+        raise ControllerLost(
+            f"{error} Its newest checkpoint is of step {saved[-1]}." if saved else str(error)
+        ) from None
+
+
+@click.command()
+@addressing
+def incidents(target: Target) -> None:
+    """List the job's incidents and planned moves. With --run-dir, also after it has ended."""
+    from rich.console import Console
+
+    if target.run_dir:
+        run_dir = RunDir(target.run_dir)
+        reports, damaged = run_dir.read_incidents()
+        if damaged:
+            say(f"leaving out {len(damaged)} damaged lines of {run_dir.incidents}; the first is line {damaged[0]}")
+    else:
+        with target.connect(only_reading=True) as engine:
+            reports = engine.incidents()
+    if target.as_json:
+        show_json(reports)
+    elif reports:
+        console = Console()
+        Console(width=console.width if console.is_terminal else 400).print(_incident_table(reports))
+    else:
+        click.echo("no incidents")
+
+
+def _statuses(engine: "Engine", *, watch: bool) -> Iterator["JobStatus"]:
+    """Each that differs from the last."""
+    yield (last := engine.status())
+    with contextlib.suppress(ControllerLost, KeyboardInterrupt):
+        while watch and last.stage != "ended":
+            time.sleep(_WATCH_S)
+            if (new := engine.status()) != last:
+                yield (last := new)
+
+
+def _table(columns: list[str], rows: list[list[object]]) -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    return table
+
+
+def _render(status: "JobStatus") -> "RenderableType":
+    from rich.console import Group
+    from rich.text import Text
+
+    checkpoint = "none" if status.checkpoint is None else f"step {status.checkpoint}"
+    lines = [
+        f"{status.stage} at step {status.step}, with {status.training_ranks} of {status.world_size} ranks",
+        status.detail,
+        f"checkpoint: {checkpoint}; incidents: {status.incidents}; strategies: {','.join(status.strategies)}",
+    ]
+    # In a large job, the ranks that need a look come first.
+    shown = sorted(status.ranks, key=lambda rank: rank.state == status.stage and not rank.note)[:_MAX_ROWS]
+    rows: list[list[object]] = []
+    for rank in sorted(shown, key=lambda rank: rank.rank):
+        notes = [f"carried by rank {rank.carrier}" * (rank.carrier is not None), rank.note]
+        rows.append(
+            [rank.rank, rank.state, rank.host, rank.pid or "", rank.incarnation, "; ".join(filter(None, notes))]
+        )
+    table = _table(["Rank", "State", "Node", "Pid", "Incarnation", "Note"], rows)
+    rest = [Text(f"and {hidden} more ranks; --json has all")] if (hidden := len(status.ranks) - len(shown)) else []
+    return Group(*(Text(printable(line)) for line in lines if line), table, *rest)
+
+
+def _incident_table(reports: "list[IncidentReport]") -> "Table":
+    rows: list[list[object]] = [
+        [
+            report.number,
+            f"{datetime.datetime.fromtimestamp(report.time):%Y-%m-%d %H:%M:%S}",
+            report.strategy or "none",
+            "" if report.step is None else report.step,
+            report.steps_redone,
+            f"{report.duration_s:.3f}",
+            report.cause + f"; NOT EXACT: {report.inexact}" * bool(report.inexact),
+        ]
+        for report in reports
+    ]
+    return _table(["No.", "Ended", "Strategy", "Step", "Redone", "Seconds", "Cause"], rows)

@@ -1,0 +1,121 @@
+"""The ranks that this process plays: its own, and in a shrunk job those that it carries.
+
+Outside the loop over `step.batches` it plays its lead, which is rank 0 if it carries that one. The others are guests.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+
+from ttp.processor import Processor
+from ttp.torch.buffers import versions
+from ttp.torch.ddp import LocalPasses
+from ttp.torch.gradients import average
+from ttp.torch.groups import DataPlane
+from ttp.torch.habits import Habits
+from ttp.torch.protected import Protected, Snapshot
+
+
+class Cast:
+    def __init__(self, processor: Processor, plane: DataPlane, protected: Protected) -> None:
+        self.habits = Habits(processor, plane, protected)
+        self.lead = processor.rank
+        self.guests: dict[int, bytes] = {}  # the private state of each
+        self._processor, self._plane, self._protected = processor, plane, protected
+        self._own_feed = protected.feed
+        self._feeds = {processor.rank: protected.feed}
+        self._waiting_lead: bytes | None = None  # its private state, while a guest has its turn
+        self._passes: LocalPasses | None = None
+        self._after_last_pass: int | None = None
+        self._warned = False
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Those that it is to play, which in a recovery it has yet to take up."""
+        return self._processor.rank, *self._processor.carried
+
+    def take_up(self, notes: Mapping[int, bytes], peer_note: bytes) -> str:
+        """A rank with no note goes on from the peer's place in the data. Returns why it is not exact, if so."""
+        protected, inexact = self._protected, ""
+        self.end_turns()
+        self.lead, self.guests, self._after_last_pass = 0 if 0 in self.ranks else self._processor.rank, {}, None
+        self._feeds = {rank: self._feeds.get(rank) or self._own_feed.for_rank(rank) for rank in self.ranks}
+        for rank in sorted(self.ranks, key=lambda rank: rank == self.lead):
+            self._switch_to(rank)
+            if rank in notes:
+                protected.restore_note(notes[rank])
+            else:
+                protected.follow_data_position(peer_note)
+            if rank != self.lead:
+                self.guests[rank] = protected.note(with_gradients=False)
+            if rank in notes and rank != self._processor.rank and not protected.has_same_loader(notes[rank]):
+                self.habits.obstacle = self.habits.obstacle or "the ranks' loaders differ in more than their rank"
+            inexact = inexact or protected.feed.inexact()
+        return inexact
+
+    def commit(self) -> None:
+        for feed in self._feeds.values():
+            feed.commit()
+
+    def turns(self) -> Iterator[int]:
+        """One pass over the step's batches: yields each rank while its private state is in place."""
+        if not self.habits.watching:
+            yield self.lead
+            return
+        self.habits.begin_pass()
+        if self._processor.carriers:
+            yield from self._shrunk_turns()
+        else:
+            yield self.lead
+        self.habits.end_pass()
+        if self._processor.carriers and self.habits.differentiated:
+            average(self._protected.wrappers.parameters(), self._processor.world_size)
+
+    def end_turns(self) -> None:
+        """Also after a pass that was cut short."""
+        passes, self._passes, self.habits.inside = self._passes, None, False
+        if passes:
+            passes.close()
+        note, self._waiting_lead = self._waiting_lead, None
+        if note is not None:
+            self._switch_to(self.lead)
+            self._protected.swap_in(note)
+
+    def _shrunk_turns(self) -> Iterator[int]:
+        protected = self._protected
+        self._passes = passes = LocalPasses(protected.wrappers.all, repeated=bool(self.guests))
+        self._warn_of_changes_outside()
+        at_start = protected.small_replicated()
+        large = [*protected.parameters, *(tensor for packed in at_start.values() for tensor in packed.large)]
+        before = versions(large)
+        yield self.lead
+        if self.guests:
+            self._waiting_lead, at_end = protected.note(with_gradients=False), protected.small_replicated()
+            for rank, note in self.guests.items():
+                self._put_back(at_start)  # A counter of batches, say, must move once and not once for each rank.
+                self._switch_to(rank)
+                protected.swap_in(note)
+                passes.repeat()
+                yield rank
+                self.guests[rank] = protected.note(with_gradients=False)
+            self._put_back(at_end)
+        self.end_turns()
+        self._after_last_pass = protected.digest_of_private() if self.guests else None
+        if versions(large) != before:
+            self.habits.object("it changes weights or other large state inside the loop over step.batches")
+
+    def _put_back(self, wanted: Snapshot) -> None:
+        now = self._protected.small_replicated()
+        self._protected.load_light({name: packed for name, packed in wanted.items() if now[name].blob != packed.blob})
+
+    def _switch_to(self, rank: int) -> None:
+        self._protected.feed = self._feeds[rank]
+        self._plane.act_as(rank)
+
+    def _warn_of_changes_outside(self) -> None:
+        if not self._warned and self._after_last_pass not in (None, self._protected.digest_of_private()):
+            self._warned = True
+            print(
+                f"ttp: rank {self._processor.rank}: NOT EXACT: the script draws random numbers or changes per-rank "
+                "state outside the loop over step.batches, and that is not repeated for the ranks that it carries",
+                file=sys.stderr,
+            )
