@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 from ttp.engine import Engine
 from ttp.storage.run_dir import RunDir
@@ -113,3 +114,8 @@ def write(directory, text, name="script.py"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text))
     return path
+
+
+def variants(*cases):
+    """Parameters that only `make test-thorough` runs."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.variant) for case in cases]

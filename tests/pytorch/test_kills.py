@@ -1,12 +1,13 @@
 """Real SIGKILLs, against plain torchrun with default DDP. The rig trains 12 steps, with 5 to an epoch."""
 
+import itertools
 import os
 import random
 import re
 import signal
 
 import pytest
-from processes import SCRIPTS, start_ttp
+from processes import SCRIPTS, start_ttp, variants
 
 BEFORE_GATE = ["forward", "backward", "buckets", "gradients"]
 AFTER_GATE = ["update", "updated", "end", "between"]
@@ -16,8 +17,9 @@ def test_a_run_with_no_fault_equals_plain_pytorch(rig):
     assert rig.run_exactly().incidents == []
 
 
-@pytest.mark.parametrize("rank", range(4))
-@pytest.mark.parametrize("turn", range(4))
+@pytest.mark.parametrize(
+    ("turn", "rank"), [*((n, n) for n in range(4)), *variants(*itertools.permutations(range(4), 2))]
+)
 def test_a_rank_is_killed_on_the_first_a_middle_and_the_last_step(rig, turn, rank):
     places = BEFORE_GATE[turn], AFTER_GATE[turn]
     faults = [f"kill:{rank}:{step}:{place}" for step in (0, 4 + rank, 11) for place in places]
@@ -31,7 +33,9 @@ def test_every_rank_is_killed_in_turn(rig):
     assert rig.process_counts() == [2, 2, 2, 2]
 
 
-@pytest.mark.parametrize(("rank", "copy"), [(0, True), (1, True), (2, True), (3, True), (0, False), (3, False)])
+@pytest.mark.parametrize(
+    ("rank", "copy"), [(0, True), (3, False), *variants((1, True), (2, True), (3, True), (0, False))]
+)
 def test_a_kill_around_an_all_reduce_for_logging_tears_nobody_and_logs_no_false_loss(rig, rank, copy):
     options, limit = "--with logging --with no-dicts", "" if copy else "--copy-limit 0"
     places = {0: "logging", 3: "updated", 6: "logging", 8: "update", 11: "logging"}

@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from processes import SCRIPTS, run_ttp, start_ttp, write
+from processes import SCRIPTS, run_ttp, start_ttp, variants, write
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 
@@ -24,9 +24,8 @@ def test_the_last_gasp_resumes_exactly_and_survives_another_kill(rig, fault, opt
     ("fault", "step"),
     [
         ("bug:2:7:forward", 7),
-        ("bug:all:7:backward", 7),
         ("bug:0:7:updated", 8),
-        ("bug:all:7:updated", 8),
+        *variants(("bug:all:7:backward", 7), ("bug:all:7:updated", 8)),
         ("bug:all:7:between", 8),
         ("bug:3:12:export", 12),
     ],

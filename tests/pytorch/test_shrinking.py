@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from processes import run_ttp, wait_until, write
+from processes import run_ttp, variants, wait_until, write
 
 NO_SPARE = ("--strategies=shrink", "--spares=0")
 
@@ -81,8 +81,7 @@ def test_no_sample_repeats_after_a_drain_or_a_kill_within_an_epoch(rig):
     "options",
     [
         "--loader stateful --accumulate 2 --with scaler --with views --with logging",
-        pytest.param("--loader function --with unused --with kept-gradients", marks=pytest.mark.variant),
-        pytest.param("--loader persistent --accumulate 3", marks=pytest.mark.variant),
+        *variants("--loader function --with unused --with kept-gradients", "--loader persistent --accumulate 3"),
     ],
 )
 def test_a_job_that_lost_rank_0_is_repaired_reloaded_and_exported_while_shrunk(rig, options):
@@ -154,26 +153,23 @@ LOOP = "for x in step.batches: train(x)"
         (FUNCTION, f"{LOOP}; dist.all_gather([x.clone(), x.clone()], x)", "a collective call of its own (allgather)"),
         # This one shows only once the job has shrunk.
         (FUNCTION, f"{LOOP}; torch.nn.utils.clip_grad_norm_(model.parameters(), 1)", "changes the gradients inside"),
-        *(
-            pytest.param(*case, marks=pytest.mark.variant)
-            for case in [
-                (None, "train(torch.ones(2))", "its batches do not come from step.batches"),
-                (FUNCTION, "train(step.batches[0])", "it indexes step.batches"),
-                (FUNCTION, "train(*step.batches)", "it runs a backward pass outside the loop"),
-                (FUNCTION, f"{LOOP}; optimizer.step()", "it updates the weights before the loop"),
-                (FUNCTION, f"{LOOP}; step.index < 3 or dist.barrier()", "a collective call of its own (barrier)"),
-                (
-                    FUNCTION,
-                    "[train(x) for x in step.batches]; dist.broadcast(torch.ones(1), 1)",
-                    "a root other than rank 0",
-                ),
-                ("DataLoader(torch.ones(8, 2))", LOOP, "no DataLoader with a DistributedSampler"),
-                (
-                    "DataLoader(x := torch.ones(8, 2), sampler=DistributedSampler(x, seed=job.rank))",
-                    LOOP,
-                    "the ranks' loaders differ",
-                ),
-            ]
+        *variants(
+            (None, "train(torch.ones(2))", "its batches do not come from step.batches"),
+            (FUNCTION, "train(step.batches[0])", "it indexes step.batches"),
+            (FUNCTION, "train(*step.batches)", "it runs a backward pass outside the loop"),
+            (FUNCTION, f"{LOOP}; optimizer.step()", "it updates the weights before the loop"),
+            (FUNCTION, f"{LOOP}; step.index < 3 or dist.barrier()", "a collective call of its own (barrier)"),
+            (
+                FUNCTION,
+                "[train(x) for x in step.batches]; dist.broadcast(torch.ones(1), 1)",
+                "a root other than rank 0",
+            ),
+            ("DataLoader(torch.ones(8, 2))", LOOP, "no DataLoader with a DistributedSampler"),
+            (
+                "DataLoader(x := torch.ones(8, 2), sampler=DistributedSampler(x, seed=job.rank))",
+                LOOP,
+                "the ranks' loaders differ",
+            ),
         ),
     ],
 )
