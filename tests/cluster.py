@@ -1,6 +1,6 @@
 """Stand-in ranks for the state machine, which do what they are told."""
 
-from ttp.core.events import FromRank, Send, Tick
+from ttp.core.events import Asked, FromRank, Send, Settled, Tick
 from ttp.core.incident import IncidentReport
 from ttp.core.machine import Job
 from ttp.core.messages import (
@@ -14,6 +14,7 @@ from ttp.core.messages import (
     Lost,
     Notice,
     Outcome,
+    Promote,
     Ready,
     Replace,
     ReplicaGroup,
@@ -25,7 +26,8 @@ EVERYONE = (ReplicaGroup((0, 1, 2, 3), 4),)
 
 
 class Cluster:
-    def __init__(self, can_reload=False, saved=(), **policy):
+    def __init__(self, can_reload=False, saved=(), can_shrink=False, **policy):
+        self.can_shrink, self.answers, self.understudies = can_shrink, [], {}
         self.job, self.now, self.can_reload = Job(4, Policy(**policy), saved=saved), 0.0, can_reload
         self.notices, self.silent, self.beats = [], set(), {}
         self.incarnations, self.generations = dict.fromkeys(range(4), 0), dict.fromkeys(range(4), 0)
@@ -43,10 +45,16 @@ class Cluster:
                 case Send(ranks, generation, order):
                     for rank in self.queues.keys() & ranks:
                         self.queues[rank].append((generation, order))
+                case Replace(rank, incarnation, beside=True):
+                    self.understudies[rank] = incarnation
+                case Promote(rank, incarnation):
+                    self.incarnations[rank], self.queues[rank], self.state[rank] = incarnation, [], None
+                case Settled(_, answer):
+                    self.answers.append(answer)
                 case Replace(rank, incarnation):
                     self.state.pop(rank, None)
                     self.incarnations[rank], self.queues[rank] = incarnation, ["join"]
-                case Evict(rank):
+                case Evict(rank, incarnation) if incarnation == self.incarnations[rank]:
                     self.state.pop(rank, None)
                     self.queues.pop(rank, None)
                 case Notice(text):
@@ -63,7 +71,17 @@ class Cluster:
     def join(self, rank, step=None):
         self.state[rank], self.queues[rank] = step, []
         self.handle(Hello(rank, 4, incarnation=self.incarnations[rank]))
-        self.say(rank, Ready(EVERYONE, can_reload=self.can_reload))
+        self.say(rank, self.ready())
+
+    def ready(self):
+        return Ready(EVERYONE, can_reload=self.can_reload, can_shrink=self.can_shrink)
+
+    def join_beside(self, rank):
+        self.handle(Hello(rank, 4, incarnation=self.understudies[rank]))
+        self.handle(FromRank(rank, self.understudies.pop(rank), 0, self.ready()))
+
+    def ask(self, request):
+        self.handle(Asked(0, request))
 
     def kill(self, rank, cause="was killed"):
         self.state.pop(rank, None)
@@ -84,6 +102,10 @@ class Cluster:
                 self.say(rank, Reply(order.number, holdings=Holdings(steps, reached=8)))
             case Action.PROBE if rank not in self.silent:
                 self.beat(rank, probe=order.number, phase="the step")
+            case Action.HOLD | Action.HALT:
+                self.say(rank, Reply(order.number, boundary=7))
+            case Action.SNAPSHOT | Action.PUBLISH if order.step == 7:
+                self.say(rank, Reply(order.number))
             case Action.RESUME if self.proving:
                 assert self.state[rank] is not None
                 self.say(rank, Committed(8))

@@ -193,8 +193,14 @@ class Chaos:
     def _make_moves(self) -> None:
         rng, report = random.Random(self._seed), self._report
         victims = [rank for rank in range(_RANKS) if rank != self._witness]
+
+        def pause(engine: Engine) -> None:
+            engine.pause()
+            time.sleep(rng.random() / 4)
+            engine.resume()
+
         moves: dict[str, Callable[[Engine], object]] = {
-            "pause": lambda engine: (engine.pause(), time.sleep(rng.random() / 4), engine.resume()),
+            "pause": pause,
             "save": Engine.save,
             "drain": lambda engine: engine.drain([rng.choice(victims)]),
         }

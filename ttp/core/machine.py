@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from ttp.core.events import Answer, Asked, Command, Event, FromRank, Managed, Pulse, Send, Tick
+from ttp.core.admission import admit
+from ttp.core.events import Asked, Command, Event, FromRank, Managed, Pulse, Send, Tick
 from ttp.core.incident import Error
 from ttp.core.messages import (
     DISCONNECTED,
@@ -21,17 +22,15 @@ from ttp.core.messages import (
     Outcome,
     Promote,
     Ready,
-    Refusal,
     Reply,
     StopRequest,
     Traced,
-    Welcome,
 )
 from ttp.core.newcomers import set_up_result
 from ttp.core.policy import Policy
 from ttp.core.recovery import Recovery
-from ttp.core.requests import JobStatus, Registered
-from ttp.core.roster import Member, Status, refusal
+from ttp.core.requests import JobStatus
+from ttp.core.roster import Member, Status
 from ttp.core.schedule import Schedule
 from ttp.core.startup import Startup
 from ttp.core.state import JobState
@@ -198,34 +197,10 @@ class Job:
         return self._recovery
 
     def _on_hello(self, hello: Hello) -> None:
-        state = self.state
-        seat = state.understudies.get(hello.rank)
-        returning = hello.rank in state.carriers and state.members[hello.rank].status is Status.GONE
-        if returning and hello.incarnation is None:
-            seat = state.successor(hello.rank)
-        reason = "the job has ended. Start it again to resume." if state.ended else refusal(hello, state.members, seat)
-        if reason:
-            state.commands.append(Answer(Refusal(reason)))
-            return
-        member = seat or state.members[hello.rank]
-        if returning:
-            state.promote(hello.rank, member)
-        member.status, member.host, member.pid = Status.JOINED, hello.host, hello.pid
-        member.launched = hello.incarnation is not None
-        if member is state.members[hello.rank]:
+        member = admit(self.state, hello, starting=self._startup is not None)
+        if member and member is self.state.members[hello.rank]:
             self._watch.silence.hear(hello.rank)
-        policy = state.policy
-        welcome = Welcome(
-            member.incarnation,
-            # A wait must be heard of before it is due a warning.
-            min(policy.heartbeat_s, policy.hang_warning_s, (policy.hang_timeout_s or float("inf")) / 2),
-            replacement=member.declared is not None,
-            step=state.step,
-            checkpoint=state.checkpoints if self._startup and state.saved else "",
-            setup_record=member.declared.setup_record if member.declared else b"",
-        )
-        state.commands += [Answer(welcome), Registered(hello.rank, hello.host, hello.pid, member.incarnation)]
-        if self._startup:
+        if member and self._startup:
             self._startup.on_hello()
 
     def _on_message(self, event: FromRank) -> None:

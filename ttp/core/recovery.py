@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ttp.core import conclusion, findings, orders
+from ttp.core import conclusion, findings, manager, orders
+from ttp.core.arrivals import Arrivals
 from ttp.core.audit import Audit
 from ttp.core.incident import Error, Incident, Move
 from ttp.core.ladder import Choice, Ladder
 from ttp.core.messages import Committed, Fault, Holdings, Lost, Outcome, Reply, StopRequest
 from ttp.core.planner import NoPlan, Plan
-from ttp.core.requests import PROCESS, Offer, RankFault, StopComplete
+from ttp.core.requests import Offer, RankFault, StopComplete
 from ttp.core.state import JobState
 from ttp.core.strategies import (
     ADVANCE,
@@ -40,7 +41,6 @@ class Recovery:
         self.deadline_s: float | None = None
         self.incident = Incident(number, state.now_s, len(state.members), frozenset(state.carriers))
         self.phase: Phase | None = None
-        self._offer: Offer | None = None  # open until the ranks are told what to do
         self._state = state
         self._holdings: dict[int, Holdings] = {}
         self._audit = Audit()
@@ -52,9 +52,7 @@ class Recovery:
         self._extensions = 0
         self._closing = False
         self._outdated = False  # the plan, by a loss while replacements were awaited
-        self._waiting_since_s: float | None = None  # for replacements
-        self._offered = self._manager_failed = False
-        self._obstacle_told = ""
+        self._arrivals, self._offers = Arrivals(state, self.incident), manager.Offers(state, self.incident)
 
     @property
     def training(self) -> bool:
@@ -94,35 +92,19 @@ class Recovery:
         self._stop()
 
     def on_managers_faults(self, faults: Sequence[RankFault]) -> None:
-        """A process that it condemns may still hold the only good state, so it is stopped like the others."""
-        state, incident = self._state, self.incident
         if not (faults or self.training):
             return
-        state.swap_back()
-        for fault in faults:
-            member = state.members[fault.rank]
-            cause = "was found faulty by the manager" + f" ({fault.cause})" * bool(fault.cause)
-            if (
-                not member.present
-                or fault.rank in state.carriers
-                or (fault.rank, member.incarnation) in incident.condemned
-            ):
-                continue
-            if fault.kind == PROCESS:
-                incident.condemned[fault.rank, member.incarnation] = cause
-                incident.give_up(state.spend_budget())
-                state.commands.append(replace(fault, incident=incident.number))
-            else:
-                incident.suspect = Error(
-                    fault.rank,
-                    Fault(state.step, f"rank {fault.rank} {cause}", kind=FaultKind(fault.kind)),
-                    raised=False,
-                )
-                findings.note_error(incident, incident.suspect)
-                self._audit.disown([fault.rank] * FaultKind(fault.kind).loses_state)
+        self._state.swap_back()
+        manager.note_faults(self._state, self.incident, self._audit, faults)
         if self.phase is None:
-            incident.move = Move("the manager stopped training", open_to_choice=True)
+            self.incident.move = Move("the manager stopped training", open_to_choice=True)
         self._stop()
+
+    def open_offer(self) -> Offer | None:
+        """While it waits for replacements, the strategy can still be changed."""
+        if self.phase is ARRIVAL and self._offers.open is None and not self.incident.hopeless:
+            self._offers.put_up(self._ladder())
+        return self._offers.open
 
     def prefer(self, strategy: str) -> None:
         if strategy != self.incident.preferred or self.phase is OFFER:
@@ -135,7 +117,7 @@ class Recovery:
 
     def on_manager_gone(self) -> None:
         if self.phase is OFFER:
-            self._state.notify("the manager has gone, so the controller goes by its own policy")
+            self._offers.give_up("has gone")
             self._decide()
 
     def close_job(self) -> None:
@@ -157,14 +139,14 @@ class Recovery:
             findings.note_loss(state, incident, lost)
             # Or a batch that kills its rank would kill one carrier after another.
             incident.failures[SHRINK.name] += self.phase is PROOF and incident.strategy == SHRINK.name
-            self._ask_for_replacement(lost)
+            self._arrivals.ask(lost)
         self._holdings.pop(lost.rank, None)
-        self._waiting_since_s = None
+        self._arrivals.start_again()
         if self.phase in (STOP, ADVANCE):
             self._arrive(lost.rank)
         elif self.waiting:  # Losses come in bursts, and one new plan will do for all.
-            self._outdated, self._offered, self.deadline_s, incident.preferred = True, False, state.now_s, ""
-            self._offer = None
+            self._outdated, self.deadline_s = True, state.now_s
+            self._offers.new_round()
         elif self.phase not in (WRITE, PUBLISH) or lost.rank in orders.writers(self._plan):
             self._stop()
 
@@ -211,10 +193,9 @@ class Recovery:
         if self._outdated:
             self._decide()
         elif self.phase is OFFER:
-            state.notify(f"the manager chose nothing within {limit}, so the controller goes by its own policy")
-            self._manager_failed = True
+            self._offers.give_up(f"chose nothing within {limit}")
             self._decide()
-        elif self.phase is ARRIVAL and state.now_s < self._last_arrival_s():
+        elif self.phase is ARRIVAL and not self._arrivals.timed_out:
             self.incident.waited = True
             self._decide()
         elif any(map(excused, late)) and not self.incident.request:
@@ -243,16 +224,8 @@ class Recovery:
         self.incident.give_up(outcome.failure)
         self._end(NoPlan("training had not begun"), outcome.traceback)
 
-    def _ask_for_replacement(self, lost: Lost) -> None:
-        """At once, so that its set-up overlaps the stop."""
-        state, allowed = self._state, self._state.policy.strategies
-        wanted = REPLACE.name in allowed or (RELOAD.name in allowed and SHRINK.name not in allowed)
-        if lost.rank in self.incident.were_carried:
-            state.lose_newcomer(lost.rank)
-        elif wanted and not self.incident.hopeless:
-            state.ask_for(lost.rank, lost.cause)
-        else:
-            state.give_up_on(lost.rank)
+    def _ladder(self) -> Ladder:
+        return Ladder(self._state, self.incident, self._holdings)
 
     def _bar(self, ranks: Sequence[int], reason: str) -> None:
         self.incident.dead_end = self.incident.dead_end or reason
@@ -260,22 +233,9 @@ class Recovery:
             self._state.bar(rank, reason)
         self._stop() if self.training else self.reconsider()
 
-    def _last_arrival_s(self) -> float:
-        if self._waiting_since_s is None:
-            self._waiting_since_s = self._state.now_s
-        return self._waiting_since_s + self._state.policy.replacement_timeout_s
-
-    def _arrival_deadline_s(self) -> float:
-        """First the time to think of shrinking, and then the time to give up."""
-        state, incident, last_s = self._state, self.incident, self._last_arrival_s()
-        if SHRINK.name not in state.policy.strategies or incident.waited or incident.preferred == REPLACE.name:
-            return last_s
-        coming = all(state.members[rank].on_its_way for rank in self._awaited)
-        return min(last_s, last_s - state.policy.replacement_timeout_s + state.policy.shrink_after_s * coming)
-
     def _needs_late_ranks(self) -> bool:
         """They may only be in a long evaluation, and the state would go with them."""
-        ladder = Ladder(self._state, self.incident, self._holdings)
+        ladder = self._ladder()
         if isinstance(ladder.best, Plan) or self.incident.distrust:
             return False
         return self._extensions + 1 < _HOLDERS_PATIENCE or bool(self.incident.hopeless) or not ladder.can_reload()
@@ -316,7 +276,8 @@ class Recovery:
     def _stop(self) -> None:
         self._state.generation += 1
         self._state.swap_back()
-        self._offered, self._waiting_since_s, self.incident.preferred = False, None, ""
+        self._offers.new_round()
+        self._arrivals.start_again()
         self._holdings.clear()
         self.incident.ballots.clear()
         self._next_phases, self._extensions = [], 0
@@ -332,9 +293,9 @@ class Recovery:
         unlimited = phase is PROOF or (phase in (WRITE, PUBLISH) and last_chance)
         self.deadline_s, self._outdated = None if unlimited else state.now_s + self._timeout_s(phase), False
         if phase is ARRIVAL:
-            self.deadline_s = self._arrival_deadline_s()
+            self.deadline_s = self._arrivals.deadline_s(self._awaited)
         elif phase is not OFFER:
-            self._offer = None
+            self._offers.open = None
         if phase in (RESTORE, LOAD):
             self._audit.expect(self._plan, incident.ballots if state.comparing else {})
         if phase is PUBLISH:
@@ -366,19 +327,10 @@ class Recovery:
             self._awaited.remove(rank)
             if not self._awaited:
                 self._complete()
-            elif self.phase is STOP and self.incident.condemned:
-                self._leave_condemned_behind()
-
-    def _leave_condemned_behind(self) -> None:
-        """If the others hold the state, there is no need to find out whether these can still answer."""
-        state, condemned = self._state, self.incident.condemned
-        if len(self._awaited) > len(condemned):
-            return
-        late = [(rank, state.members[rank].incarnation) for rank in self._awaited]
-        if all(process in condemned for process in late):
-            best = Ladder(state, self.incident, self._holdings).best
-            if isinstance(best, Plan) and not best.inexact:
-                self.on_lost(Lost(*late[0], condemned[late[0]]))
+            elif self.phase is STOP and len(self._awaited) <= len(self.incident.condemned):
+                lost = manager.not_worth_waiting_for(self._state, self.incident, self._awaited, self._ladder())
+                if lost:
+                    self.on_lost(lost)
 
     def _complete(self) -> None:
         if self.phase is PUBLISH:
@@ -410,15 +362,15 @@ class Recovery:
         if self.phase is STOP:
             newest = max((step for held in self._holdings.values() for step in held.steps), default=state.step)
             state.commands.append(StopComplete(incident.number, newest))
-        ladder = Ladder(state, incident, self._holdings)
+        ladder = self._ladder()
         choice = self._planned(ladder) or ladder.choose()
-        if choice and not choice.plan.finishers and self._make_offer(ladder):
+        if choice and not choice.plan.finishers and self._offers.make(ladder):
             self._enter(OFFER)
             return
         if choice and choice.strategy.name == RELOAD.name and findings.going_in_circles(state, incident):
             choice = ladder.choose()
-        if choice and choice.strategy is not SHRINK and ladder.impatient and not incident.hopeless:
-            self._say_why_not_shrunk(ladder.obstacle())
+        if choice and choice.strategy is not SHRINK and not incident.hopeless:
+            self._arrivals.say_why_not_shrunk(ladder)
         if choice is None:
             self._end(ladder.best)
         elif choice.plan.finishers:
@@ -430,47 +382,15 @@ class Recovery:
     def _planned(self, ladder: Ladder) -> Choice | None:
         """After a fault, the drain waits for a turn of its own."""
         incident, move = self.incident, self.incident.move
-        if (
-            not (move and move.ranks and incident.faultless)
-            or move.failure
-            or incident.hopeless
-            or self._state.stopping
-        ):
+        if not (move and move.ranks and incident.faultless) or move.failure:
+            return None
+        if incident.hopeless or self._state.stopping:
             return None
         choice = ladder.drain(move)
         if isinstance(choice, str):
             move.failure = choice
             return None
         return choice
-
-    def _make_offer(self, ladder: Ladder) -> bool:
-        """Once in a round. Returns whether to wait for the manager."""
-        state, incident = self._state, self.incident
-        routine = incident.faultless and incident.move and not incident.move.open_to_choice
-        if self._offered or incident.hopeless or routine or not state.managed or self._manager_failed or state.stopping:
-            return False
-        self._offered = True
-        offer = self._open_offer(ladder, state.policy.engine_timeout_s)
-        if len(offer.strategies) > 1:
-            state.commands.append(offer)
-        return len(offer.strategies) > 1
-
-    def open_offer(self) -> Offer | None:
-        """While it waits for replacements, the strategy can still be changed."""
-        if self.phase is ARRIVAL and self._offer is None and not self.incident.hopeless:
-            self._open_offer(Ladder(self._state, self.incident, self._holdings), 0)
-        return self._offer
-
-    def _open_offer(self, ladder: Ladder, seconds: float) -> Offer:
-        self._state.offers += 1
-        names = tuple(name for name, _ in ladder.options())
-        self._offer = Offer(self._state.offers, self.incident.number, names, seconds)
-        return self._offer
-
-    def _say_why_not_shrunk(self, obstacle: str) -> None:
-        if obstacle and obstacle != self._obstacle_told:
-            self._obstacle_told = obstacle
-            self._state.notify(f"the job is not shrunk, as {obstacle}")
 
     def _adopt(self, choice: Choice) -> None:
         state, incident, self._plan = self._state, self.incident, choice.plan

@@ -1,9 +1,9 @@
-"""Which process holds each rank, and who may join."""
+"""Which process holds each rank."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ttp.core.messages import PROTOCOL_VERSION, Hello, Ready
+from ttp.core.messages import Ready
 
 MAX_WORLD_SIZE = 131_072
 
@@ -41,28 +41,3 @@ class Member:
     @property
     def on_its_way(self) -> bool:
         return self.connected or (self.launched and self.status is Status.EXPECTED)
-
-
-def refusal(hello: Hello, members: list[Member], seat: Member | None) -> str:
-    """Why this process may not join; empty if it may. `seat` is its place, if that is not the rank's own."""
-    if hello.protocol != PROTOCOL_VERSION:
-        return (
-            f"rank {hello.rank} speaks protocol {hello.protocol} and the controller speaks {PROTOCOL_VERSION}. "
-            "Install the same version of ttp everywhere."
-        )
-    if hello.world_size != len(members):
-        return (
-            f"rank {hello.rank} has world size {hello.world_size}, but the job's is {len(members)}. "
-            "Give every rank and the controller the same world size."
-        )
-    if not 0 <= hello.rank < len(members):
-        return f"rank {hello.rank} is out of range. Set RANK to a number from 0 to {len(members) - 1}."
-    member = seat or members[hello.rank]
-    if member.connected:
-        return (
-            f"rank {hello.rank} is already held by process {member.pid} on {member.host}. "
-            "Give each process its own RANK."
-        )
-    if member.status is Status.GONE or hello.incarnation not in (None, member.incarnation):
-        return f"rank {hello.rank} is not waiting for this process, which the job has given up on. Let it exit."
-    return ""

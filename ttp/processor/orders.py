@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ttp.core.messages import (
     REQUEUE_EXIT_CODE,
@@ -31,6 +31,7 @@ from ttp.processor.inbox import Delivery, Inbox
 from ttp.processor.link import Link
 from ttp.processor.saving import Saving
 from ttp.processor.signals import Preemption
+from ttp.processor.standing import Standing
 from ttp.processor.store import Store
 from ttp.storage import checkpoints
 from ttp.wire.codec import Envelope
@@ -39,25 +40,6 @@ _HALTS = (Action.HOLD, Action.HALT, Action.CONTINUE)
 _ASIDE = (Action.PROBE, Action.SNAPSHOT, Action.PUBLISH, *_HALTS)
 _STOP_HANDLER_S = 30
 _REJOIN_PATIENCE_S = 10  # for the controller to see the loss that broke a connection
-
-
-@dataclass
-class Standing:
-    """What this rank's state is good for."""
-
-    step: int
-    intact: bool
-    updating: bool = False
-    corrupted: bool = False
-    unproven: bool = False  # no step has been committed since the last recovery
-    held: bool = False  # the training thread is carrying out orders
-    leaving: str = ""
-    replaceable: bool = False
-    checksum_every: int | None = None
-    checksum_until: int = 0
-    check_gradients: bool = True
-    skip_at: int | None = None  # the step whose update is to be left out if its gradients are non-finite
-    carriers: dict[int, int] = field(default_factory=dict)  # by rank that the job goes without
 
 
 class Orders:

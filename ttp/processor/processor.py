@@ -22,8 +22,9 @@ from ttp.processor.contexts import Context, Handlers
 from ttp.processor.dispatch import Dispatch
 from ttp.processor.faults import Classifier
 from ttp.processor.link import Link
-from ttp.processor.orders import Orders, Standing
+from ttp.processor.orders import Orders
 from ttp.processor.signals import Preemption
+from ttp.processor.standing import Standing
 from ttp.processor.store import Store
 from ttp.storage import checkpoints
 

@@ -1,0 +1,76 @@
+"""A cluster manager's part in an incident: the faults that it adds, and the offers that it answers."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ttp.core import findings
+from ttp.core.audit import Audit
+from ttp.core.incident import Error, Incident
+from ttp.core.ladder import Ladder
+from ttp.core.messages import Fault, Lost
+from ttp.core.planner import Plan
+from ttp.core.requests import PROCESS, Offer, RankFault
+from ttp.core.state import JobState
+from ttp.errors import FaultKind
+
+
+class Offers:
+    def __init__(self, state: JobState, incident: Incident) -> None:
+        self.open: Offer | None = None  # until the ranks are told what to do
+        self._state, self._incident = state, incident
+        self._made = self._manager_failed = False
+
+    def new_round(self) -> None:
+        self.open, self._made, self._incident.preferred = None, False, ""
+
+    def make(self, ladder: Ladder) -> bool:
+        """Once in a round. Returns whether to wait for the manager."""
+        state, incident = self._state, self._incident
+        routine = incident.faultless and incident.move and not incident.move.open_to_choice
+        if self._made or self._manager_failed or not state.managed or incident.hopeless or routine or state.stopping:
+            return False
+        self._made, offer = True, self.put_up(ladder, state.policy.engine_timeout_s)
+        if len(offer.strategies) > 1:
+            state.commands.append(offer)
+        return len(offer.strategies) > 1
+
+    def put_up(self, ladder: Ladder, seconds: float = 0) -> Offer:
+        self._state.offers += 1
+        self.open = Offer(
+            self._state.offers, self._incident.number, tuple(name for name, _ in ladder.options()), seconds
+        )
+        return self.open
+
+    def give_up(self, reason: str) -> None:
+        self._manager_failed = True
+        self._state.notify(f"the manager {reason}, so the controller goes by its own policy")
+
+
+def note_faults(state: JobState, incident: Incident, audit: Audit, faults: Iterable[RankFault]) -> None:
+    """A process that it condemns may still hold the only good state, so it is stopped like the others."""
+    for fault in faults:
+        rank, member = fault.rank, state.members[fault.rank]
+        if not member.present or rank in state.carriers or (rank, member.incarnation) in incident.condemned:
+            continue
+        cause = "was found faulty by the manager" + f" ({fault.cause})" * bool(fault.cause)
+        if fault.kind == PROCESS:
+            incident.condemned[rank, member.incarnation] = cause
+            incident.give_up(state.spend_budget())
+            state.commands.append(replace(fault, incident=incident.number))
+        else:
+            kind = FaultKind(fault.kind)
+            incident.suspect = Error(rank, Fault(state.step, f"rank {rank} {cause}", kind=kind), raised=False)
+            findings.note_error(incident, incident.suspect)
+            audit.disown([rank] * kind.loses_state)
+
+
+def not_worth_waiting_for(state: JobState, incident: Incident, late: set[int], ladder: Ladder) -> Lost | None:
+    """If only condemned ranks have yet to stop, and the others hold the state, one of them."""
+    processes = [(rank, state.members[rank].incarnation) for rank in late]
+    if (
+        all(each in incident.condemned for each in processes)
+        and isinstance(ladder.best, Plan)
+        and not ladder.best.inexact
+    ):
+        return Lost(*processes[0], incident.condemned[processes[0]])
+    return None
