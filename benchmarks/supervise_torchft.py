@@ -15,13 +15,7 @@ from pathlib import Path
 with socket.create_server(("127.0.0.1", 0)) as probe:
     address = f"127.0.0.1:{probe.getsockname()[1]}"
 spares = int(os.environ["BENCH_FAULT"] != "no-spare")
-join_ms = 100 if spares else os.environ.get("BENCH_JOIN_MS", 100)
-tuning = [
-    f"--min_replicas={3 + spares}",
-    f"--join_timeout_ms={join_ms}",
-    "--quorum_tick_ms=10",
-    "--heartbeat_timeout_ms=300",
-]
+tuning = [f"--min_replicas={3 + spares}", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=300"]
 lighthouse = subprocess.Popen([Path(sys.executable).with_name("torchft_lighthouse"), f"--bind={address}", *tuning])
 environment = os.environ | {"TORCHFT_LIGHTHOUSE": f"http://{address}"}
 command = [sys.executable, Path(__file__).with_name("train_torchft.py")]
