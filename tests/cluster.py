@@ -34,6 +34,7 @@ class Cluster:
         self.state = {}  # of live ranks: the step held, or None
         self.queues = {}  # what each live or starting process has yet to do
         self.reports, self.outcome, self.log = [], None, []
+        self.busy_writers, self.snapshot_steps = set(), []
         self.failing, self.proving = set(), True
         for rank in range(4):
             self.join(rank, 7)
@@ -94,6 +95,7 @@ class Cluster:
             return self.join(rank)
         self.generations[rank], order = item
         self.log.append((rank, order.actions[0]))
+        self.snapshot_steps += [order.step] * (Action.SNAPSHOT in order.actions)
         if self.failing & {(rank, action) for action in order.actions}:
             return self.say(rank, Reply(order.number, error=Fault(7, "OSError: handler")))
         match order.actions[0]:
@@ -104,6 +106,8 @@ class Cluster:
                 self.beat(rank, probe=order.number, phase="the step")
             case Action.HOLD | Action.HALT:
                 self.say(rank, Reply(order.number, boundary=7))
+            case Action.SNAPSHOT if rank in self.busy_writers and order.step == 7:
+                self.say(rank, Reply(order.number, missed_at=7))
             case Action.SNAPSHOT | Action.PUBLISH if order.step == 7:
                 self.say(rank, Reply(order.number))
             case Action.RESUME if self.proving:

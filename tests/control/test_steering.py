@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ttp.core import requests
-from ttp.core.messages import Action, Fault, Hello, Refusal, ReplicaGroup
+from ttp.core.messages import Action, Fault, Heartbeat, Hello, Refusal, ReplicaGroup
 from ttp.core.planner import choose_carriers
+from ttp.core.policy import Budget
 from ttp.core.replicas import resolve
 
 
@@ -101,3 +102,65 @@ def test_each_missing_rank_has_a_live_replica_for_its_carrier_and_the_load_is_ev
         loads = [list(carriers.values()).count(rank) for rank in live]
         assert max(loads) - min(loads) <= 1
         assert 0 not in replicas or carriers.get(0, 0) == live[0]
+
+
+def test_a_writer_that_stays_busy_fails_a_stop_and_puts_off_no_later_checkpoint():
+    cluster = Cluster(phase_timeout_s=10, checkpoint_steps=100)
+    cluster.busy_writers = {0}
+    cluster.ask(requests.SaveAndStopRequest())
+    for _ in range(48):
+        cluster.wait(0.25)
+        for rank in cluster.busy():
+            cluster.act(rank)
+    assert cluster.answers == [Refusal("nothing was saved within 10 s (phase_timeout). The job has not stopped.")]
+    cluster.settle()
+    assert cluster.snapshot_steps[-1] == 100
+
+
+def test_a_drain_waits_for_the_checkpoint_that_is_being_written():
+    cluster = Cluster(checkpoint_s=1)
+    cluster.wait(1.5)
+    cluster.say(1, Heartbeat(8))
+    cluster.ask(requests.DrainRequest((1,)))
+    cluster.join_beside(1)
+    cluster.settle()
+    assert cluster.snapshot_steps[-1] == 8 and Action.HOLD not in dict(cluster.log).values()
+
+
+def test_a_drain_without_a_new_process_is_given_up_if_its_first_step_keeps_failing():
+    cluster = Cluster(can_shrink=True)
+    cluster.ask(requests.DrainRequest((1,), shrink=True))
+    for _ in range(3):
+        cluster.settle(until=lambda: cluster.job.state.carriers and (0, Action.RESUME) in cluster.log[-1:])
+        cluster.say(0, Fault(7, "MemoryError"))
+        cluster.settle(until=lambda: not cluster.job.state.carriers)
+    cluster.settle()
+    assert cluster.answers == [Refusal("the drain of rank 1 did not happen: 3 attempts in a row failed.")]
+    assert strategies(cluster) == [("retry", 4)] * 3
+
+
+def test_a_return_that_keeps_failing_leaves_the_job_shrunk():
+    cluster = Cluster(can_shrink=True, strategies=("shrink",), budget=Budget(1, 100))
+    cluster.kill(2)
+    cluster.settle()
+    cluster.failing = {(2, Action.REPAIR)}
+    cluster.ask(requests.GrowRequest())
+    cluster.settle()
+    assert cluster.outcome is None and strategies(cluster) == [("shrink", 3)] + [("retry", 3)] * 3
+    assert "did not come back" in cluster.answers[0].reason
+
+
+def test_a_manager_that_repeats_a_fault_does_not_start_the_recovery_again():
+    cluster = Cluster()
+    for _ in range(3):
+        cluster.ask(requests.StopTrainingRequest((requests.RankFault(1),)))
+        cluster.settle(stuck=[1])
+    assert cluster.job.state.generation == 1
+
+
+def test_condemned_ranks_go_on_if_their_state_cannot_be_saved():
+    cluster = Cluster(can_reload=True, saved=[3])
+    cluster.failing = {(0, Action.SAVE)}
+    cluster.ask(requests.StopTrainingRequest(tuple(map(requests.RankFault, range(4)))))
+    cluster.settle()
+    assert [(report.recovered, report.step) for report in cluster.reports] == [(True, 7)]

@@ -25,7 +25,7 @@ def wait_for_step(engine, step, ranks):
 
 def test_four_three_two_four_across_epochs_with_an_uneven_last_batch(rig):
     # An epoch has 6 steps, and the last has 2 samples for each rank.
-    options = "--with double --with counter --with clip --samples 88 --steps 26"
+    options = "--with double --with counter --with last-index --with clip --samples 88 --steps 26"
     rig.allow(16)
     with (
         rig.start("kill:2:3:backward", "kill:0:9:updated", options=options, flags=NO_SPARE) as job,
@@ -80,7 +80,7 @@ def test_no_sample_repeats_after_a_drain_or_a_kill_within_an_epoch(rig):
 @pytest.mark.parametrize(
     "options",
     [
-        "--loader stateful --accumulate 2 --with scaler --with views --with logging",
+        "--loader stateful --accumulate 2 --with scaler --with views --with kept-gradients --with logging",
         *variants("--loader function --with unused --with kept-gradients", "--loader persistent --accumulate 3"),
     ],
 )
@@ -118,7 +118,10 @@ def test_a_late_replacement_joins_by_itself_and_min_ranks_is_kept(rig):
         rig.allow(99)
         result = job.finish()
     assert [i["strategy"] for i in result.incidents] == ["shrink", "grow", "save"]
-    assert result.code == 1 and "the job is not shrunk, as 2 ranks would be left, and min_ranks is 3" in result.output
+    assert (
+        result.code == 1
+        and "the job is not shrunk, as 2 of its ranks would be left, and min_ranks is 3" in result.output
+    )
     assert rig.run(options=options).code == 0
     rig.assert_close(options)
 
@@ -141,7 +144,8 @@ SCRIPT = """
             {body}
             optimizer.step()
             optimizer.zero_grad()
-    print("ended as rank", job.rank, dist.get_rank(), "of", dist.get_world_size(), "without", job.missing_ranks)
+    dist.all_reduce(count := torch.tensor(1))
+    print("ended as rank", job.rank, dist.get_rank(), "of", dist.get_world_size(), int(count), job.missing_ranks)
 """
 FUNCTION = "lambda number, rank: torch.full((2,), number + rank / 8)"
 LOOP = "for x in step.batches: train(x)"
@@ -155,6 +159,9 @@ LOOP = "for x in step.batches: train(x)"
         (FUNCTION, f"{LOOP}; torch.nn.utils.clip_grad_norm_(model.parameters(), 1)", "changes the gradients inside"),
         *variants(
             (None, "train(torch.ones(2))", "its batches do not come from step.batches"),
+            (FUNCTION, "n = len(list(step.batches)); [train(x / n) for x in step.batches]", "with no all-reduce"),
+            (FUNCTION, f"{LOOP}; model.module.weight.grad.data.clamp_(-0.1, 0.1)", "changes the gradients inside"),
+            (FUNCTION, f"{LOOP}; model.module.bias.data.mul_(0.9)", "it changes weights"),
             (FUNCTION, "train(step.batches[0])", "it indexes step.batches"),
             (FUNCTION, "train(*step.batches)", "it runs a backward pass outside the loop"),
             (FUNCTION, f"{LOOP}; optimizer.step()", "it updates the weights before the loop"),
@@ -164,7 +171,7 @@ LOOP = "for x in step.batches: train(x)"
                 "[train(x) for x in step.batches]; dist.broadcast(torch.ones(1), 1)",
                 "a root other than rank 0",
             ),
-            ("DataLoader(torch.ones(8, 2))", LOOP, "no DataLoader with a DistributedSampler"),
+            ("DataLoader(torch.ones(8, 2))", LOOP, "no DataLoader with a stock DistributedSampler"),
             (
                 "DataLoader(x := torch.ones(8, 2), sampler=DistributedSampler(x, seed=job.rank))",
                 LOOP,
@@ -201,6 +208,18 @@ def test_ranks_and_collectives_while_shrunk(tmp_path):
     common = "1 1111.0 [0, 0, 2, 3] [0.5, 0.5, 2.5, 3.5] ['from rank 0']"
     assert f"5 0 [(0, 0), (1, 1)] {common}" in result.output and f"5 3 [(3, 3)] {common}" in result.output
     assert sorted(line for line in result.output.splitlines() if line.startswith("ended")) == [
-        f"ended as rank {rank} {rank} of 4 without (0,)" for rank in (0, 2, 3)
+        f"ended as rank {rank} {rank} of 4 4 (0,)" for rank in (0, 2, 3)
     ]
-    assert result.output.count("NOT EXACT: the script draws random numbers") == 1
+    assert result.output.count("ttp: NOT EXACT: the script draws random numbers") == 1
+    assert (
+        "NOT EXACT: a sum over the ranks outside a step" in result.output
+        and "rank 1 stood in for rank 0" in result.output
+    )
+
+
+def test_gradients_that_are_divided_by_a_count_of_batches_never_reach_the_weights(tmp_path):
+    body = "n = len([train(x) for x in step.batches]); model.module.weight.grad /= n"
+    script = write(tmp_path, SCRIPT.format(data=FUNCTION, body=body))
+    result = run_ttp(tmp_path, *NO_SPARE, "--inject=kill at forward when rank=1 and step=3", script, ranks=3)
+    assert "its gradients then differ between ranks" in result.output
+    assert [(i["strategy"], i["step"]) for i in result.incidents] == [("save", 3)]

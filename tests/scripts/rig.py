@@ -131,6 +131,7 @@ class Net(nn.Module):
         self.last = nn.Linear(width, width)
         self.norm = nn.BatchNorm1d(width)
         self.drop = nn.Dropout(0.2)
+        self.register_buffer("age", torch.zeros(()))
         self.spare = nn.Linear(4, 4) if "unused" in args.features else None
 
     def forward(self, x):
@@ -196,9 +197,9 @@ def train(batches):
         seen["indices"] += [] if "no-dicts" in args.features else indices.tolist()
         x.mul_(0.5)
         shared["batches"] += "counter" in args.features
+        if "last-index" in args.features:
+            shared["last"] = indices[-1].item()
         loss = nn.functional.cross_entropy(model(x), y.to(args.device))
-        if "contrastive" in args.features:
-            dist.all_gather([torch.empty_like(x) for _ in range(WORLD_SIZE)], x)
         overflow = "scaler" in args.features and now["step"] % 4 == 2
         scaler.scale(loss * (float("inf") if overflow else 1)).backward()
     reach("gradients")
@@ -227,6 +228,9 @@ def train(batches):
     if "late-group" in args.features and now["step"] >= 5 and len(optimizer.param_groups) == 2:
         optimizer.add_param_group({"params": list(model.module.head.parameters()), "lr": 0.001})
         scheduler.base_lrs.append(0.001)
+    if "counter" in args.features:  # Alike on all ranks, in objects that are private.
+        shared["updates"] = shared.get("updates", 0) + 1
+        model.module.age += 1
     if "local-sum" in args.features:
         shared["best"] += logged.item()
     if "noisy-tail" in args.features:

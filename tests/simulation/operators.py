@@ -47,7 +47,9 @@ class Operators:
 
     def ask(self, request):
         self.asked, ticket = True, next(self._tickets)
-        self.meddled |= isinstance(request, requests.AllowRequest) or getattr(request, "shrink", False)
+        self.meddled |= isinstance(request, requests.AllowRequest | requests.SaveAndStopRequest) or getattr(
+            request, "shrink", False
+        )
         self.open[ticket] = request, self.world.floor, len(self.world.reports)
         self.world.handle(Asked(ticket, request))
 

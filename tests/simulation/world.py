@@ -449,7 +449,7 @@ class World:
             return "stopped"
         if not outcome.failure:
             assert "quit" in self.struck or (
-                self.floor == self.steps and self.exported >= set(range(self.size)) - set(outcome.absent)
+                self.floor == self.steps and self.exported >= set(range(self.size)) - set(self.job.state.carriers)
             ), "success was claimed too early"
             if self.policy.checkpointing and not (self.disk_full or self.damaged or self.loss):
                 assert best == self.steps or "quit" in self.struck, "there is no final checkpoint"

@@ -16,6 +16,7 @@ from ttp.agent.spec import NodeSpec
 from ttp.core.messages import (
     DISCONNECTED,
     PREEMPTING,
+    Absent,
     Evict,
     LauncherHello,
     Lost,
@@ -44,6 +45,7 @@ class Launcher:
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._quiet = asyncio.Event()
+        self._absent: set[int] = set()
         self._failed: list[Worker] = []
         self._stop_signal = signal.SIGTERM
         self._abandoned = False  # by the controller
@@ -128,6 +130,8 @@ class Launcher:
                     self._pool.promote(rank, incarnation)
                 case Evict(rank, incarnation, gently):
                     self._pool.evict(rank, incarnation, _EXIT_GRACE_S * gently)
+                case Absent(ranks):
+                    self._absent = set(ranks)
                 case Notice(text, details):
                     self._say(text, details)
                     self._quiet.set()
@@ -155,7 +159,7 @@ class Launcher:
         assert worker.rank is not None and worker.exit_code is not None
         lost = Lost(worker.rank, worker.incarnation, describe_exit(worker.exit_code), worker.exit_code)
         self._send(lost)
-        if worker.exit_code and worker is self._pool.ranks.get(worker.rank):
+        if worker.exit_code and worker is self._pool.ranks.get(worker.rank) and worker.rank not in self._absent:
             self._failed.append(worker)
             if self._abandoned:
                 self._end(Outcome(f"rank {lost.rank} {lost.cause}"))
@@ -187,7 +191,7 @@ class Launcher:
             await self._wait_for_ranks(_TERMINATION_S if outcome.stopped else None)
             # Their exit codes come after the controller has let them go.
             culprit = None
-            judged = () if outcome.stopped else sorted(self._pool.ranks.keys() - set(outcome.absent))
+            judged = () if outcome.stopped else sorted(self._pool.ranks.keys() - self._absent)
             for worker in (self._pool.ranks[rank] for rank in judged):
                 code = -signal.SIGKILL if worker.exit_code is None else worker.exit_code
                 if code < 0 and not self._abandoned:

@@ -1,6 +1,8 @@
 """The commands that report on a job."""
 
+import collections
 import contextlib
+import dataclasses
 import datetime
 import time
 from collections.abc import Iterator
@@ -77,12 +79,18 @@ def incidents(target: Target) -> None:
 
 def _statuses(engine: "Engine", *, watch: bool) -> Iterator["JobStatus"]:
     """Each that differs from the last."""
+    news = engine.reports() if watch else iter(())
     yield (last := engine.status())
-    with contextlib.suppress(ControllerLost, KeyboardInterrupt):
+    try:
         while watch and last.stage != "ended":
             time.sleep(_WATCH_S)
             if (new := engine.status()) != last:
                 yield (last := new)
+    except ControllerLost:
+        collections.deque(news, maxlen=0)  # This raises too, unless the job ended in good order.
+        yield dataclasses.replace(last, stage="ended", detail="", training_ranks=0, offer=None, ranks=())
+    except KeyboardInterrupt:
+        pass
 
 
 def _table(columns: list[str], rows: list[list[object]]) -> "Table":

@@ -16,6 +16,7 @@ from ttp.core.machine import Job
 from ttp.core.messages import (
     DISCONNECTED,
     PING_S,
+    Absent,
     Action,
     Entry,
     Evict,
@@ -126,6 +127,8 @@ class Dispatcher:
                         peer.send(order, generation)
                 case Replace() | Promote() | Evict():
                     self._change_process(command)
+                case Absent():
+                    self._tell_launchers(command)
                 case Settled():
                     self.engine.settle(command)
                 case Registered() | RankFault() | StopComplete() | Offer():
@@ -222,6 +225,6 @@ class Dispatcher:
         except OSError as error:
             self._tell_launchers(Notice(f"could not write {self._run_dir.incidents}: {error.strerror}"))
 
-    def _tell_launchers(self, body: Notice | Outcome) -> None:
+    def _tell_launchers(self, body: Notice | Absent | Outcome) -> None:
         for launcher in self._launchers:
             launcher.send(body)

@@ -14,6 +14,9 @@ def succeed(state: JobState, incident: Incident, step: int) -> None:
         state.members[rank].false_starts = 0
     for rank in incident.move.ranks & state.carriers.keys() if incident.move and incident.move.shrink else ():
         state.bar(rank, "it was drained", gently=True)
+    incident.inexact = incident.inexact or "; ".join(state.inexact_while_shrunk)
+    if not state.carriers:
+        state.inexact_while_shrunk.clear()
     ranks = len(state.members) - len(state.carriers)
     state.commands.append(incident.report(state.now_s, _strategy(state, incident), training_ranks=ranks))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ttp.core.incident import Move
 from ttp.core.state import JobState
+from ttp.core.strategies import SHRINK
 from ttp.core.words import name_ranks
 from ttp.errors import Refused
 
@@ -35,6 +36,8 @@ class Drains:
             raise Refused(f"the job already goes without {name_ranks(absent)}. Name ranks that are training.")
         if state.differing:
             raise Refused("the ranks' weights differ, so a drained rank's own would be lost.")
+        if shrink and (obstacle := self._known_obstacle(len(ranks))):
+            raise Refused(f"the job cannot shrink, as {obstacle}.")
         move = Move(f"drain of {name_ranks(ranks)}{reason}", frozenset(ranks), shrink)
         incarnations = {rank: state.members[rank].incarnation for rank in ranks}
         self._drains.append(_Drain(ticket, move, incarnations))
@@ -67,6 +70,13 @@ class Drains:
             if not self._finish(drain):
                 self._fail(drain, reason.rstrip("."))
 
+    def _known_obstacle(self, leaving: int) -> str:
+        """Others show only once the ranks have stopped."""
+        state = self._state
+        if SHRINK.name not in state.policy.strategies:
+            return "that strategy is not allowed. Allow it with ttp strategy"
+        return state.rigid or state.too_few(len(state.carriers) + leaving)
+
     def _left(self, drain: _Drain) -> list[int]:
         """A fault may have done the work for some."""
         state = self._state
@@ -81,6 +91,8 @@ class Drains:
         if self._finish(drain):
             return False
         move.ranks = frozenset(self._left(drain))
+        if move.attempts >= state.policy.max_repeats:
+            move.failure = move.failure or f"{move.attempts} attempts in a row failed"
         for rank in () if move.shrink or move.failure else sorted(move.ranks - state.understudies.keys()):
             drain.attempts[rank] += 1
             if drain.attempts[rank] > state.policy.max_repeats:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ttp.core.messages import (
+    Absent,
     Evict,
     Hello,
     LauncherHello,
@@ -78,4 +79,4 @@ class Send:
 
 
 Event = Hello | FromRank | Lost | StopRequest | Traced | Pulse | Tick | LauncherHello | Asked | Managed
-Command = Answer | Send | Replace | Promote | Evict | Outcome | Settled | News
+Command = Answer | Send | Replace | Promote | Evict | Absent | Outcome | Settled | News

@@ -10,7 +10,7 @@ from ttp.core.messages import Holdings, Lost
 from ttp.core.planner import NoPlan
 from ttp.core.requests import RankFault
 from ttp.core.state import JobState
-from ttp.core.strategies import RELOAD, REPLACE, SAVE
+from ttp.core.strategies import LOAD, RELOAD, REPLACE, SAVE, SET_UP
 from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
 
@@ -127,6 +127,7 @@ def note_choice(state: JobState, incident: Incident, choice: Choice, holdings: M
         if state.verified is not None:
             state.verified = plan.step - 1
         return
+    incident.reloaded &= name == SAVE.name or not incident.phases_s.keys().isdisjoint((LOAD.name, SET_UP.name))
     incident.inexact = plan.inexact or state.differing * bool(plan.transfers or plan.savers) or incident.inexact
     clean_until = -1 if state.verified is None else state.verified
     if plan.outvoted and clean_until < plan.step - 1:

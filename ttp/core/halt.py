@@ -30,15 +30,22 @@ class Halt:
         reached = self._progress is _Progress.REACHED and self._generation == self._state.generation
         return self._step if reached else None
 
+    @property
+    def begun(self) -> bool:
+        return self._progress is not _Progress.NONE and self._generation == self._state.generation
+
     def keep(self, *, wanted: bool) -> None:
         """After every event while the ranks train, and so before they hear that they may resume."""
         state = self._state
         resuming, self._generation = self._generation != state.generation, state.generation
         if resuming:
             self._progress = _Progress.NONE
-        if wanted and self._progress is _Progress.NONE:
-            self._step = state.step if resuming else 0
-            self._enter(_Progress.GATHERING, Action.HALT) if resuming else self._enter(_Progress.ASKING, Action.HOLD)
+        if wanted and resuming:
+            self._step = state.step
+            self._enter(_Progress.GATHERING, Action.HALT)
+        elif wanted and self._progress is _Progress.NONE:
+            self._step = 0
+            self._enter(_Progress.ASKING, Action.HOLD)
         elif not wanted and self._progress is not _Progress.NONE:
             self._enter(_Progress.NONE, Action.CONTINUE)
 

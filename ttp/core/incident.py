@@ -70,6 +70,7 @@ class Move:
     cause: str
     ranks: frozenset[int] = frozenset()  # to drain
     shrink: bool = False  # so they get no new processes
+    attempts: int = 0
     failure: str = ""
     open_to_choice: bool = False
 
@@ -82,6 +83,7 @@ class Incident:
     were_carried: frozenset[int]
     move: Move | None = None
     condemned: dict[tuple[int, int], str] = field(default_factory=dict)  # processes that the manager found faulty
+    reported: set[tuple[int, int, str]] = field(default_factory=set)  # by the manager: rank, incarnation and kind
     preferred: str = ""  # the strategy that was chosen from outside, for this round
     waited: bool = False  # for replacements, as long as is worth while if the job can shrink
     dead_end: str = ""  # why some rank will get no new process

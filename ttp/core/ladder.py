@@ -39,11 +39,11 @@ class Ladder:
         carried = self._missing & (state.carriers.keys() | incident.were_carried)
         self._idle = _NOBODY if not carried or self._rigidity() or self._shortage(carried) else carried
         self._needed = self._missing - self._idle
+        condemned = {rank for rank, incarnation in incident.condemned if members[rank].incarnation == incarnation}
         self._leaving = frozenset(
             {rank for rank, held in holdings.items() if held.leaving}
             | {rank for rank, member in enumerate(members) if member.finished}
-            | {rank for rank, incarnation in incident.condemned if members[rank].incarnation == incarnation}
-            - self._missing
+            | (condemned - self._missing)
         )
         self._best: Plan | NoPlan | None = NoPlan(incident.distrust) if incident.distrust else None
 
@@ -135,8 +135,8 @@ class Ladder:
 
     def _shortage(self, absent: Ranks) -> str:
         state = self._state
-        if (left := len(state.members) - len(absent)) < state.policy.min_ranks:
-            return f"{left} ranks would be left, and min_ranks is {state.policy.min_ranks}"
+        if too_few := state.too_few(len(absent)):
+            return too_few
         return "the other ranks do not hold a whole copy of the state" * (choose_carriers(state.layout, absent) is None)
 
     def _suspects(self) -> Ranks:
@@ -173,7 +173,7 @@ class Ladder:
         return self._save() if alone and state.policy.checkpointing and plan.step not in (0, *state.saved) else None
 
     def _retry(self) -> Choice | None:
-        if not (self._allows(RETRY) or self._incident.faultless) or self._needed or self._leaving:
+        if not (self._allows(RETRY) or self._incident.move) or self._needed or self._leaving:
             return None
         plan = self._repair(_NOBODY, self._idle) if self._has_attempts(RETRY) else None
         return Choice(RETRY, plan) if isinstance(plan, Plan) else None

@@ -17,6 +17,7 @@ from ttp.core.messages import (
     Goodbye,
     Heartbeat,
     Hello,
+    Inexact,
     LauncherHello,
     Lost,
     Outcome,
@@ -82,7 +83,7 @@ class Job:
         silence = self._watch.silence
         due = [self._recovery.deadline_s if self._recovery else None]
         due += [self._watch.deadline_s] if self._running or self._repairing else []
-        due += [self._schedule.deadline_s, self._steering.pauses.until_s] if self._training else []
+        due += [self._schedule.deadline_s, self._steering.pauses.deadline_s] if self._training else []
         return min([self._scan_s, *(silence.real(each) for each in due if each is not None and not silence.held)])
 
     def overdue(self) -> list[int]:
@@ -119,7 +120,10 @@ class Job:
                     self._recovery.on_manager_gone()
             case FromRank() if self._is_current(event.rank, event.incarnation):
                 self._watch.silence.hear(event.rank)
-                self._on_newcomers_message(event) if self._is_newcomer(event.rank) else self._on_message(event)
+                if self.state.is_newcomer(event.rank):
+                    self._on_newcomers_message(event)
+                else:
+                    self._on_message(event)
             case FromRank() if self._is_understudy(event.rank, event.incarnation):
                 self._on_understudys_message(event)
             case Pulse() if self._is_current(event.rank, event.incarnation):
@@ -154,6 +158,10 @@ class Job:
             return
         if recovery and not recovery.training:
             self._steering.advance(recovery, training=False)
+        if startup and state.stopping:
+            startup.outcome = startup.outcome or Outcome(
+                "it was stopped on request" * bool(recovery), stopped=not recovery
+            )
         if startup and startup.outcome:
             recovery.end_in_set_up(startup.outcome) if recovery else state.end(startup.outcome)
         elif startup and state.layout:
@@ -182,10 +190,6 @@ class Job:
     def _is_current(self, rank: int, incarnation: int) -> bool:
         member = self.state.members[rank]
         return member.incarnation == incarnation and member.connected
-
-    def _is_newcomer(self, rank: int) -> bool:
-        """Whether its process has yet to join a job that goes without it."""
-        return rank in self.state.carriers and rank not in self.state.standing_by
 
     def _is_understudy(self, rank: int, incarnation: int) -> bool:
         return rank in self.state.understudies and self.state.understudies[rank].incarnation == incarnation
@@ -240,6 +244,9 @@ class Job:
                     self._recovery.on_reply(rank, reply)
             case Committed() as committed if fresh and self._recovery:
                 self._recovery.on_committed(rank, committed)
+            case Inexact(reason) if reason not in state.inexact_while_shrunk:
+                state.inexact_while_shrunk.append(reason)
+                state.notify(f"NOT EXACT: {reason}")
             case Differing():
                 state.stop_comparing()
             case Done(step) if fresh:
@@ -328,7 +335,7 @@ class Job:
         elif lost.incarnation != member.incarnation or member.status is Status.GONE:
             if self._recovery:
                 self._recovery.incident.add_details(lost)
-        elif self._is_newcomer(lost.rank):
+        elif state.is_newcomer(lost.rank):
             state.lose_newcomer(lost.rank)
             state.notify(f"the new process for rank {lost.rank} {lost.cause}", lost.stack)
             if self._recovery:

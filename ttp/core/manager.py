@@ -11,6 +11,7 @@ from ttp.core.messages import Fault, Lost
 from ttp.core.planner import Plan
 from ttp.core.requests import PROCESS, Offer, RankFault
 from ttp.core.state import JobState
+from ttp.core.strategies import SAVE
 from ttp.errors import FaultKind
 
 
@@ -46,12 +47,18 @@ class Offers:
         self._state.notify(f"the manager {reason}, so the controller goes by its own policy")
 
 
+def is_news(state: JobState, incident: Incident, fault: RankFault) -> bool:
+    """A manager may repeat itself, and each new round would undo the work of the last."""
+    member = state.retiring.get(fault.rank) or state.members[fault.rank]
+    known = (fault.rank, member.incarnation, fault.kind) in incident.reported
+    incident.reported.add((fault.rank, member.incarnation, fault.kind))
+    return member.present and fault.rank not in state.carriers and not known
+
+
 def note_faults(state: JobState, incident: Incident, audit: Audit, faults: Iterable[RankFault]) -> None:
     """A process that it condemns may still hold the only good state, so it is stopped like the others."""
     for fault in faults:
         rank, member = fault.rank, state.members[fault.rank]
-        if not member.present or rank in state.carriers or (rank, member.incarnation) in incident.condemned:
-            continue
         cause = "was found faulty by the manager" + f" ({fault.cause})" * bool(fault.cause)
         if fault.kind == PROCESS:
             incident.condemned[rank, member.incarnation] = cause
@@ -62,6 +69,13 @@ def note_faults(state: JobState, incident: Incident, audit: Audit, faults: Itera
             incident.suspect = Error(rank, Fault(state.step, f"rank {rank} {cause}", kind=kind), raised=False)
             findings.note_error(incident, incident.suspect)
             audit.disown([rank] * kind.loses_state)
+
+
+def pardon_if_unsaved(incident: Incident) -> None:
+    """The state matters more than the processes that hold it."""
+    if incident.condemned and incident.written is None and incident.failures[SAVE.name] >= SAVE.attempts:
+        incident.findings.append(f"the ranks that the manager found faulty go on, as {incident.save_error}")
+        incident.condemned.clear()
 
 
 def not_worth_waiting_for(state: JobState, incident: Incident, late: set[int], ladder: Ladder) -> Lost | None:

@@ -196,6 +196,13 @@ class Differing:
 
 
 @dataclass(frozen=True)
+class Inexact:
+    """The shrunk job has parted from a run with no fault by more than rounding."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Done:
     """Training has reached its last step. The rank waits there until that step is saved."""
 
@@ -325,6 +332,13 @@ class Evict:
 
 
 @dataclass(frozen=True)
+class Absent:
+    """The ranks that the job goes without from now on. How their processes end is no concern of the job's."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
     details: str = ""  # several lines
@@ -337,7 +351,6 @@ class Outcome:
     saved_step: int | None = None
     requeue: bool = False
     stopped: bool = False  # on request, before its last step
-    absent: tuple[int, ...] = ()  # ranks whose processes had no part in the end
 
 
-RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Differing | Done | Goodbye | StopRequest
+RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Differing | Inexact | Done | Goodbye | StopRequest

@@ -18,7 +18,7 @@ def writers(plan: Plan) -> set[int]:
 def audience(who: Audience, state: JobState, plan: Plan) -> set[int]:
     match who:
         case Audience.TRAINING:
-            return {rank for rank, member in enumerate(state.members) if member.present} - _newcomers(state)
+            return {rank for rank, member in enumerate(state.members) if member.present and not state.is_newcomer(rank)}
         case Audience.PRESENT:
             return {rank for rank, member in enumerate(state.members) if member.present} - plan.carriers.keys()
         case Audience.ABSENT:
@@ -31,11 +31,6 @@ def audience(who: Audience, state: JobState, plan: Plan) -> set[int]:
             return writers(plan)
         case Audience.RENAMER:
             return {plan.savers[0].ranks[0]}
-
-
-def _newcomers(state: JobState) -> set[int]:
-    """A drained rank that has yet to leave is none: it still holds its state."""
-    return state.carriers.keys() - state.standing_by
 
 
 def send(state: JobState, order: Order, ranks: set[int], plan: Plan) -> None:

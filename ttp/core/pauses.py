@@ -16,7 +16,11 @@ class Pauses:
         self._limit_s = 0.0
         self._pause_tickets: list[int] = []
         self._stop_tickets: list[int] = []
-        self._saving = False
+        self._saved_by_s: float | None = None  # set while a stop waits for its checkpoint
+
+    @property
+    def deadline_s(self) -> float | None:
+        return min((each for each in (self.until_s, self._saved_by_s) if each is not None), default=None)
 
     @property
     def wants_halt(self) -> bool:
@@ -41,6 +45,9 @@ class Pauses:
         state = self._state
         if self.until_s is not None and state.now_s >= self.until_s:
             self._end_pause(f"the pause has lasted its {self._limit_s:g} s; training continues")
+        if self._saved_by_s is not None and state.now_s >= self._saved_by_s:
+            self._schedule.withdraw(self._on_saved)
+            self._on_saved(state.step, f"nothing was saved within {state.policy.phase_timeout_s:g} s (phase_timeout).")
         if halted_at is None:
             return
         if self._pause_tickets:
@@ -49,14 +56,14 @@ class Pauses:
             state.notify(text)
             while self._pause_tickets:
                 state.settle(self._pause_tickets.pop(), text)
-        if state.stopping and not self._saving:
-            self._saving = True
+        if state.stopping and self._saved_by_s is None:
+            self._saved_by_s = state.now_s + state.policy.phase_timeout_s
             self._schedule.request(self._on_saved)
 
     def close(self, reason: str) -> None:
         """Training is over, or the job is."""
         state, outcome = self._state, self._state.outcome
-        self.pausing, self.until_s, state.stopping = False, None, False
+        self.pausing, self.until_s, self._saved_by_s, state.stopping = False, None, None, False
         while self._pause_tickets:
             state.refuse(self._pause_tickets.pop(), reason)
         while self._stop_tickets:
@@ -77,7 +84,7 @@ class Pauses:
         return text
 
     def _on_saved(self, step: int, failure: str) -> None:
-        state, self._saving = self._state, False
+        state, self._saved_by_s = self._state, None
         if state.ended or not state.stopping:
             return
         if failure:

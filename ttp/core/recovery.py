@@ -89,10 +89,12 @@ class Recovery:
 
     def begin_move(self, move: Move) -> None:
         self.incident.move = move
+        move.attempts += 1
         self._stop()
 
     def on_managers_faults(self, faults: Sequence[RankFault]) -> None:
-        if not (faults or self.training):
+        faults = [fault for fault in faults if manager.is_news(self._state, self.incident, fault)]
+        if not (faults or self.phase is None):
             return
         self._state.swap_back()
         manager.note_faults(self._state, self.incident, self._audit, faults)
@@ -110,6 +112,11 @@ class Recovery:
         if strategy != self.incident.preferred or self.phase is OFFER:
             self.incident.preferred = strategy
             self.reconsider()
+
+    def on_new_policy(self) -> None:
+        if self.waiting:
+            self._offers.new_round()
+            self._decide()
 
     def reconsider(self) -> None:
         if self.waiting:
@@ -231,7 +238,10 @@ class Recovery:
         self.incident.dead_end = self.incident.dead_end or reason
         for rank in ranks:
             self._state.bar(rank, reason)
-        self._stop() if self.training else self.reconsider()
+        if self.training:
+            self._stop()
+        else:
+            self.reconsider()
 
     def _needs_late_ranks(self) -> bool:
         """They may only be in a long evaluation, and the state would go with them."""
@@ -267,11 +277,25 @@ class Recovery:
                     error.fault.summary,
                 )
             self._state.notify(f"skipping a checkpoint: {error.fault.summary}")
-        elif self._state.retiring and error.may_be_echo:  # most likely of a new process's end
-            self.incident.findings.append("the swap was cut short")
-        else:
+        elif not self._undo_move(error):
             self.incident.suspect = error
         self._stop()
+
+    def _undo_move(self, error: Error) -> bool:
+        """The job was sound before it. Returns whether the error goes with the new processes."""
+        state, incident = self._state, self.incident
+        if not incident.faultless or self.phase not in (RESTORE, LOAD):
+            return False
+        newcomers = incident.were_carried.intersection(move.destination for move in self._plan.transfers)
+        for rank in newcomers:
+            state.lose_newcomer(rank)
+        new = {*newcomers, *state.retiring}
+        theirs = error.rank in new or (bool(new) and error.may_be_echo)
+        if theirs:
+            incident.findings.append(
+                "the transfer was cut short" if error.may_be_echo else f"as a new process, {error}"
+            )
+        return theirs
 
     def _stop(self) -> None:
         self._state.generation += 1
@@ -312,7 +336,7 @@ class Recovery:
             orders.send(state, order, self._awaited, self._plan)
         if phase in (RESTORE, LOAD):
             state.standing_by = {r for r in self._plan.carriers if r in self._holdings and state.members[r].present}
-            state.carriers = dict(self._plan.carriers)
+            state.go_without(self._plan.carriers)
         if not self._awaited:
             self._complete()
 
@@ -362,6 +386,7 @@ class Recovery:
         if self.phase is STOP:
             newest = max((step for held in self._holdings.values() for step in held.steps), default=state.step)
             state.commands.append(StopComplete(incident.number, newest))
+        manager.pardon_if_unsaved(incident)
         ladder = self._ladder()
         choice = self._planned(ladder) or ladder.choose()
         if choice and not choice.plan.finishers and self._offers.make(ladder):
@@ -389,6 +414,7 @@ class Recovery:
         choice = ladder.drain(move)
         if isinstance(choice, str):
             move.failure = choice
+            incident.findings.append(f"which did not happen: {choice}")
             return None
         return choice
 

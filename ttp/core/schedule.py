@@ -12,7 +12,7 @@ from ttp.core.checksums import vote
 from ttp.core.messages import Action, Fault, Order, Reply
 from ttp.core.planner import first_savers
 from ttp.core.state import JobState
-from ttp.core.words import name_ranks
+from ttp.core.words import TRAINING_IS_OVER, name_ranks
 from ttp.errors import FaultKind
 
 Waiter = Callable[[int, str], None]  # is given the step, and why it was not saved if it was not
@@ -27,6 +27,7 @@ class _Attempt:
     deadline_s: float | None = None  # for a warning; it runs from when the step is reached
     checksums: dict[int, tuple[int, ...]] = field(default_factory=dict)
     inexact: str = ""
+    overdue: bool = False
 
     @property
     def publishing(self) -> bool:
@@ -45,16 +46,27 @@ class Schedule:
         self._final_deadline_s = 0.0
         self._tried: int | None = None
         self._released = False
+        self._standing = False  # the ranks, at a halt or at the end
         self._waiters: list[tuple[int, Waiter]] = []  # each with the last order that was given before it came
 
     @property
-    def writing(self) -> bool:
-        """Whether a stop would spoil a checkpoint that somebody waits for."""
+    def awaited(self) -> bool:
         return bool(self._waiters)
+
+    @property
+    def writing(self) -> bool:
+        """Whether stopping the ranks would spoil a checkpoint. One that is overdue is not worth the wait."""
+        attempt = self._attempt
+        begun = attempt and not attempt.overdue and (attempt.deadline_s is not None or bool(attempt.checksums))
+        return bool(begun or self._waiters)
 
     def request(self, waiter: Waiter) -> None:
         """For a checkpoint that is no older than this moment."""
+        self._lead *= bool(self._waiters)  # It may have grown while a slow write went on.
         self._waiters.append((self._state.orders, waiter))
+
+    def withdraw(self, waiter: Waiter) -> None:
+        self._waiters = [each for each in self._waiters if each[1] != waiter]
 
     def close(self, reason: str) -> None:
         saved = self._state.outcome.saved_step if self._state.outcome else None
@@ -84,7 +96,9 @@ class Schedule:
         if attempt.generation != state.generation and (reply.error or not attempt.publishing):
             return None  # A recovery has dropped it, and may have removed its files.
         if reply.missed_at is not None:
-            self._attempt, self._lead = None, 2 * self._lead + 1
+            self._attempt = None
+            if not self._standing:  # or the writer is only busy, and is asked again every second
+                self._lead = 2 * self._lead + 1
             state.step = max(state.step, reply.missed_at)
         elif reply.error:
             self._fail(step, f"rank {rank} raised {reply.error.summary}")
@@ -112,10 +126,8 @@ class Schedule:
         if self._final is not None and self._final != self._tried and state.now_s >= self._final_deadline_s:
             # It is tried again when the script has ended.
             self._fail(self._final, f"it took over {self._limit()}")
-        elif attempt and state.stopping and state.now_s >= (attempt.deadline_s or math.inf):  # The ranks are idle.
-            self._fail(attempt.order.step, f"it took over {self._limit()}")
         elif attempt and attempt.deadline_s is not None and state.now_s >= attempt.deadline_s:
-            attempt.deadline_s = state.now_s + policy.phase_timeout_s
+            attempt.deadline_s, attempt.overdue = state.now_s + policy.phase_timeout_s, True
             waiting = name_ranks(attempt.awaited)
             state.notify(
                 f"the checkpoint of step {attempt.order.step} still waits for {waiting}, after {self._limit()}"
@@ -123,10 +135,11 @@ class Schedule:
         elif attempt and attempt.order.step > self._horizon(halted_at):
             self._attempt = None
         standing_at = halted_at if self._final is None else self._final
+        self._standing = standing_at is not None
         if self._waiters and (state.step if self._released else standing_at) in state.saved:
             self._tell(state.step, "")
         if self._released:
-            self._tell(state.step, "training has reached its end, and the job ends by itself.")
+            self._tell(state.step, TRAINING_IS_OVER)
         elif not self._attempt:
             self._begin_next(halted_at, overdue=0 < policy.checkpoint_s <= state.now_s - self._last_s)
 

@@ -26,7 +26,7 @@ class Startup:
         state.generation += 1
         state.layout, state.step = (), max(state.saved, default=0)
         self._counts[Status.READY], self._rejoin_order = 0, None
-        state.carriers.clear()
+        state.go_without({})
         for rank, member in enumerate(state.members):
             member.declared = None
             state.dismiss_understudy(rank)

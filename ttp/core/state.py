@@ -1,11 +1,11 @@
 """The job's state that outlasts an incident, and the commands that it has yet to hand out."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ttp.core.events import Command, Send, Settled
-from ttp.core.messages import Action, Evict, Notice, Order, Outcome, Promote, Refusal, Replace
+from ttp.core.messages import Absent, Action, Evict, Notice, Order, Outcome, Promote, Refusal, Replace
 from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout
 from ttp.core.requests import Result
@@ -42,6 +42,7 @@ class JobState:
     stopping: bool = False  # on request
     outcome: Outcome | None = None
     carriers: dict[int, int] = field(default_factory=dict)  # by rank that the job goes without
+    inexact_while_shrunk: list[str] = field(default_factory=list)
     rigid: str = ""  # why the program cannot do that
     understudies: dict[int, Member] = field(default_factory=dict)  # by rank that is being drained
     retiring: dict[int, Member] = field(default_factory=dict)  # kept until their understudies have the state
@@ -97,6 +98,21 @@ class JobState:
     def active(self) -> list[int]:
         """The ranks that the job does not go without."""
         return [rank for rank in range(len(self.members)) if rank not in self.carriers]
+
+    def too_few(self, absent: int) -> str:
+        left = len(self.members) - absent
+        return f"{left} of its ranks would be left, and min_ranks is {self.policy.min_ranks}" * (
+            left < self.policy.min_ranks
+        )
+
+    def is_newcomer(self, rank: int) -> bool:
+        """Whether the job goes without it, and its process, if it has one, has yet to join."""
+        return rank in self.carriers and rank not in self.standing_by
+
+    def go_without(self, carriers: Mapping[int, int]) -> None:
+        if carriers.keys() != self.carriers.keys():
+            self.commands.append(Absent(tuple(sorted(carriers))))
+        self.carriers = dict(carriers)
 
     def settle(self, ticket: int, text: str, step: int | None = None) -> None:
         self.commands.append(Settled(ticket, Result(text, self.step if step is None else step)))
@@ -211,12 +227,17 @@ class JobState:
         self.verified = step if self.verified is None else max(step, self.verified)
 
     def end(self, outcome: Outcome) -> None:
+        if 0 in self.carriers and not (outcome.failure or outcome.stopped):
+            self.notify(
+                f"rank {self.carriers[0]} stood in for rank 0 to the end. If the script noted its rank in its set-up, "
+                "its export has not run: run the job again with the same --run-dir, which goes straight to the end"
+            )
         absent = [r for r, m in enumerate(self.members) if r in self.carriers or (outcome.stopped and not m.present)]
         for rank in list(self.understudies):
             self.dismiss_understudy(rank)
         for rank in absent:
             self.bar(rank, "the job has ended")
-        self.outcome = replace(outcome, requeue=bool(self.signal), absent=tuple(absent))
+        self.outcome = replace(outcome, requeue=bool(self.signal))
         order = replace(self.new_order(Action.EXIT), failure=outcome.failure, signal=self.signal)
         self.send(self.connected(), order)
         self.commands.append(self.outcome)

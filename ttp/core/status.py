@@ -34,6 +34,8 @@ def describe(state: JobState, stage: str, incidents: int, recovery: Recovery | N
 
 
 def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> str:
+    if state.outcome:
+        return state.outcome.failure
     if recovery and recovery.phase:
         return f"incident {recovery.incident.number} is in its {recovery.phase.name} phase: {recovery.incident.cause()}"
     if state.stopping:

@@ -8,13 +8,12 @@ from ttp.core.drains import Drains
 from ttp.core.growth import Growth
 from ttp.core.halt import Halt
 from ttp.core.incident import Move
-from ttp.core.messages import Outcome
 from ttp.core.pauses import Pauses
 from ttp.core.recovery import Recovery
 from ttp.core.schedule import Schedule
 from ttp.core.state import JobState
 from ttp.core.strategies import SAVE, STRATEGY_NAMES
-from ttp.core.words import name_ranks
+from ttp.core.words import TRAINING_IS_OVER, name_ranks
 from ttp.errors import FaultKind, Refused
 
 _MAX_PARAMETER = 1023  # characters
@@ -27,7 +26,6 @@ _REPORTABLE = (
     FaultKind.PRECISION,
     FaultKind.COMMUNICATION,
 )
-_OVER = "training has reached its end, and the job ends by itself."
 
 
 class Steering:
@@ -57,7 +55,7 @@ class Steering:
         if not training:
             return
         if self._over_in == state.generation:
-            self.close(_OVER)
+            self.close(TRAINING_IS_OVER)
         elif not recovery:
             self._drain_stragglers()
             move = self.drains.advance()
@@ -65,8 +63,11 @@ class Steering:
             if not move and self._growth.due:
                 move = Move(f"return of {name_ranks(r for r in state.carriers if state.members[r].present)}")
         self.pauses.advance(self.halt.step)
-        self.halt.keep(wanted=self.pauses.wants_halt or move is not None)
-        if move and self.halt.step is not None and not state.stopping and not self._schedule.writing:
+        moving = move is not None and (self.halt.begun or not self._schedule.writing)
+        self.halt.keep(wanted=self.pauses.wants_halt or moving)
+        # Training does not wait for a checkpoint that began during the halt, unless somebody else does.
+        busy = self._schedule.writing if self.pauses.pausing else self._schedule.awaited
+        if move and self.halt.step is not None and not state.stopping and not busy:
             self._recover().begin_move(move)
 
     def close(self, reason: str) -> None:
@@ -92,8 +93,6 @@ class Steering:
                 )
             case requests.SaveAndStopRequest():
                 self.pauses.stop(ticket)
-                if not state.layout:
-                    state.end(Outcome(stopped=True))
             case requests.DrainRequest(ranks, node, shrink):
                 if not (ranks or node):
                     raise Refused("the drain names no rank and no node. Name one.")
@@ -128,7 +127,7 @@ class Steering:
         state.policy = replace(state.policy, strategies=allowed)
         state.notify(text := f"the strategies allowed are now {', '.join(allowed)}")
         if recovery:
-            recovery.reconsider()
+            recovery.on_new_policy()
         return text
 
     def _choose(self, request: requests.ChooseRequest, recovery: Recovery | None) -> str:
@@ -156,7 +155,7 @@ class Steering:
         if unknown := [fault.kind for fault in faults if fault.kind not in _REPORTABLE]:
             raise Refused(f"{unknown[0][:40]!r} is no class of fault. Use one of {', '.join(_REPORTABLE)}.")
         if self._over_in == state.generation:
-            raise Refused(_OVER)
+            raise Refused(TRAINING_IS_OVER)
         recovery = self._recover()
         recovery.on_managers_faults(
             [replace(fault, cause=" ".join(fault.cause[:_MAX_CAUSE].split())) for fault in faults]

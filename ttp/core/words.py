@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+TRAINING_IS_OVER = "training has reached its end, and the job ends by itself."
+
 _MAX_RUNS = 8
 
 

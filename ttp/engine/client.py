@@ -71,6 +71,8 @@ class Engine:
 
     def pause(self, limit: float | None = None) -> Result:
         """Halts all ranks at one step, for at most `limit` seconds."""
+        if limit == 0:
+            raise UsageError("a pause cannot last 0 s. Give a positive limit, or None for none.")
         return self._ask(requests.PauseRequest(limit or 0))
 
     def resume(self) -> Result:
@@ -96,7 +98,8 @@ class Engine:
 
     def allow(self, strategies: Iterable[str], parameter: str = "") -> Result:
         """Changes the strategies that are allowed. Handlers get `parameter` from now on."""
-        return self._ask(requests.AllowRequest(tuple(strategies), parameter))
+        names = strategies.split(",") if isinstance(strategies, str) else strategies
+        return self._ask(requests.AllowRequest(tuple(names), parameter))
 
     def stop_training(self, faults: Iterable[RankFault] = ()) -> Result:
         """Opens an incident, or adds to the one that is open. Returns at once."""

@@ -62,6 +62,7 @@ class Link:
         first = self._next()
         if first is None or not isinstance(first.body, Welcome):
             self.close()
+            del self._responses  # Its finaliser takes a lock, which at the interpreter's end a dead thread may hold.
             if first and isinstance(first.body, Refusal):
                 raise UsageError(first.body.reason)
             raise ControllerLost("the controller closed the connection. See its log for the reason.")

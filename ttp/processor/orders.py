@@ -61,7 +61,7 @@ class Orders:
         self._handlers, self._activity, self._preemption = handlers, activity, preemption
         self._inbox = Inbox()
         self._ready: Ready | None = None
-        self._paused = False
+        self._paused = self._at_boundary = False
         self._stopping: tuple[int, float] | None = None  # the order and the deadline
         self._advancing: Delivery | None = None
         self._last_order = self._last_aside = 0
@@ -127,6 +127,7 @@ class Orders:
             elif abandoned:
                 break
         if self.stopped:
+            self._at_boundary = True
             raise Interrupted("the ranks were stopped at a step boundary")
         if self._paused:
             self._paused = False
@@ -263,7 +264,7 @@ class Orders:
         holdings = Holdings(
             steps=(standing.step,) if standing.intact and not standing.updating else (),
             after_gate=standing.step + 1 if at_gate and standing.intact else None,
-            reached=standing.step + 1 if standing.intact else 0,
+            reached=standing.step + (not self._at_boundary) if standing.intact else 0,
         )
         failure = None
         try:
@@ -363,7 +364,7 @@ class Orders:
         standing.unproven, standing.checksum_every = generation > 0, order.checksum_every
         standing.checksum_until, standing.skip_at = order.checksum_until, order.step if order.skip else None
         standing.check_gradients = order.check_gradients
-        self._ready, self._activity.phase = None, "training"
+        self._ready, self._activity.phase, self._at_boundary = None, "training", False
         self._activity.resume()
         if self._paused or self._link.welcome.replacement:
             self._paused = False

@@ -12,7 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from ttp.core.messages import Action, Committed, Differing, Done, Goodbye, Hello, Ready, ReplicaGroup, StopRequest
+from ttp.core.messages import (
+    Action,
+    Committed,
+    Differing,
+    Done,
+    Goodbye,
+    Hello,
+    Inexact,
+    Ready,
+    ReplicaGroup,
+    StopRequest,
+)
 from ttp.core.replicas import check_groups
 from ttp.errors import ControllerLost, FaultKind, Interrupted, UsageError
 from ttp.faults.injector import Injector
@@ -65,6 +76,7 @@ class Processor:
         self.preemption = Preemption(self._request_stop, lambda: standing.updating or standing.held)
         self._orders = Orders(hello, link, channel.local_host, standing, self._handlers, self.activity, self.preemption)
         self._has_private_state = False
+        self._told: set[tuple[int, str]] = set()
         self.preemption.install()
         atexit.register(self._at_exit)
 
@@ -208,6 +220,12 @@ class Processor:
         """Says that the replicas differ by design, so that they are no longer compared. All ranks call it."""
         self.standing.checksum_every = None
         self._orders.send(Differing())
+
+    def report_inexact(self, reason: str) -> None:
+        """Says that the run has parted from one with no fault. The log has each reason once for each shrinking."""
+        if (told := (self.store.generation, reason)) not in self._told:
+            self._told = {each for each in self._told if each[0] == told[0]} | {told}
+            self._orders.send(Inexact(reason))
 
     def report_fault(self, error: BaseException) -> None:
         """Reports whatever cut the step short, a peer's broken connection included. Then wait for the verdict."""

@@ -3,13 +3,13 @@
 Outside the loop over `step.batches` it plays its lead, which is rank 0 if it carries that one. The others are guests.
 """
 
-import sys
 from collections.abc import Iterator, Mapping
 
 from ttp.processor import Processor
 from ttp.torch.buffers import versions
 from ttp.torch.ddp import LocalPasses
-from ttp.torch.gradients import average
+from ttp.torch.following import follow
+from ttp.torch.gradients import average, differ, norms
 from ttp.torch.groups import DataPlane
 from ttp.torch.habits import Habits
 from ttp.torch.protected import Protected, Snapshot
@@ -25,8 +25,8 @@ class Cast:
         self._feeds = {processor.rank: protected.feed}
         self._waiting_lead: bytes | None = None  # its private state, while a guest has its turn
         self._passes: LocalPasses | None = None
-        self._after_last_pass: int | None = None
-        self._warned = False
+        self._lead_as_followed = b""
+        self._averaged = False
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -37,7 +37,7 @@ class Cast:
         """A rank with no note goes on from the peer's place in the data. Returns why it is not exact, if so."""
         protected, inexact = self._protected, ""
         self.end_turns()
-        self.lead, self.guests, self._after_last_pass = 0 if 0 in self.ranks else self._processor.rank, {}, None
+        self.lead, self.guests, self._averaged = 0 if 0 in self.ranks else self._processor.rank, {}, False
         self._feeds = {rank: self._feeds.get(rank) or self._own_feed.for_rank(rank) for rank in self.ranks}
         for rank in sorted(self.ranks, key=lambda rank: rank == self.lead):
             self._switch_to(rank)
@@ -46,11 +46,25 @@ class Cast:
             else:
                 protected.follow_data_position(peer_note)
             if rank != self.lead:
-                self.guests[rank] = protected.note(with_gradients=False)
+                self.guests[rank] = notes.get(rank) or protected.note(with_gradients=False)
             if rank in notes and rank != self._processor.rank and not protected.has_same_loader(notes[rank]):
                 self.habits.obstacle = self.habits.obstacle or "the ranks' loaders differ in more than their rank"
             inexact = inexact or protected.feed.inexact()
+        self._lead_as_followed = protected.note() if self.guests else b""
         return inexact
+
+    def follow_lead(self) -> None:
+        """Brings the guests up to date with what the script has done since their last turn."""
+        if not self.guests or (note := self._protected.note()) == self._lead_as_followed:
+            return
+        before, self._lead_as_followed = self._lead_as_followed, note
+        for rank, guest in self.guests.items():
+            self.guests[rank], exact = follow(guest, before, note, self._protected.per_rank, gradients=self._averaged)
+            if not exact:
+                self._processor.report_inexact(
+                    "the script draws random numbers or changes per-rank state outside the loop over step.batches, "
+                    "and that is not repeated for carried ranks"
+                )
 
     def commit(self) -> None:
         for feed in self._feeds.values():
@@ -58,17 +72,25 @@ class Cast:
 
     def turns(self) -> Iterator[int]:
         """One pass over the step's batches: yields each rank while its private state is in place."""
+        self.habits.check_leftovers()
         if not self.habits.watching:
             yield self.lead
             return
         self.habits.begin_pass()
-        if self._processor.carriers:
-            yield from self._shrunk_turns()
-        else:
+        if not self._processor.carriers:
             yield self.lead
+            self.habits.end_pass()
+            return
+        self.follow_lead()
+        self._passes = passes = LocalPasses(self._protected.wrappers.all, repeated=bool(self.guests))
+        yield from self._shrunk_turns(passes)
         self.habits.end_pass()
-        if self._processor.carriers and self.habits.differentiated:
-            average(self._protected.wrappers.parameters(), self._processor.world_size)
+        self.habits.oppose(
+            "its last backward pass is under no_sync, and an earlier one is not" * passes.half_synchronised
+        )
+        if self.habits.differentiated:
+            average(parameters := passes.to_average(), self._processor.world_size)
+            self._averaged = bool(parameters)
 
     def end_turns(self) -> None:
         """Also after a pass that was cut short."""
@@ -80,13 +102,11 @@ class Cast:
             self._switch_to(self.lead)
             self._protected.swap_in(note)
 
-    def _shrunk_turns(self) -> Iterator[int]:
+    def _shrunk_turns(self, passes: LocalPasses) -> Iterator[int]:
         protected = self._protected
-        self._passes = passes = LocalPasses(protected.wrappers.all, repeated=bool(self.guests))
-        self._warn_of_changes_outside()
         at_start = protected.small_replicated()
         large = [*protected.parameters, *(tensor for packed in at_start.values() for tensor in packed.large)]
-        before = versions(large)
+        before, sizes = versions(large), norms(large)
         yield self.lead
         if self.guests:
             self._waiting_lead, at_end = protected.note(with_gradients=False), protected.small_replicated()
@@ -98,10 +118,10 @@ class Cast:
                 yield rank
                 self.guests[rank] = protected.note(with_gradients=False)
             self._put_back(at_end)
+            self._lead_as_followed = self._waiting_lead
         self.end_turns()
-        self._after_last_pass = protected.digest_of_private() if self.guests else None
-        if versions(large) != before:
-            self.habits.object("it changes weights or other large state inside the loop over step.batches")
+        if versions(large) != before or differ(sizes, norms(large)):
+            self.habits.oppose("it changes weights or other large state inside the loop over step.batches")
 
     def _put_back(self, wanted: Snapshot) -> None:
         now = self._protected.small_replicated()
@@ -110,12 +130,3 @@ class Cast:
     def _switch_to(self, rank: int) -> None:
         self._protected.feed = self._feeds[rank]
         self._plane.act_as(rank)
-
-    def _warn_of_changes_outside(self) -> None:
-        if not self._warned and self._after_last_pass not in (None, self._protected.digest_of_private()):
-            self._warned = True
-            print(
-                f"ttp: rank {self._processor.rank}: NOT EXACT: the script draws random numbers or changes per-rank "
-                "state outside the loop over step.batches, and that is not repeated for the ranks that it carries",
-                file=sys.stderr,
-            )

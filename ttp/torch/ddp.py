@@ -5,6 +5,7 @@ bits of the gradients, which makes it replicated state like any other.
 """
 
 import array
+import functools
 import sys
 import traceback
 import types
@@ -33,7 +34,7 @@ def in_constructor() -> bool:
 def is_calling() -> bool:
     """Whether the running collective is DDP's own. On a device's autograd thread, it has no Python caller."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = [name for name in modules if not name.startswith("ttp.torch.")]
+    callers = [name for name in modules if not name.startswith(("ttp.torch.", "torch._dynamo."))]
     return not callers or callers[0].startswith(("torch.autograd", "torch.nn.parallel")) or _STOCK_HOOKS in callers
 
 
@@ -124,8 +125,12 @@ class Wrappers:
     def _layout(self, index: int) -> tuple[bytes, bytes, bool]:
         wrapper = self.all[index]
         if index not in self._layouts or self._layouts[index][2] != wrapper._has_rebuilt_buckets:
-            numbers = {id(parameter): n for n, parameter in enumerate(wrapper._build_params_for_reducer()[0])}
             buckets = [bucket.parameters() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+            # As the reducer numbered them when it was made, whichever have been frozen since.
+            reduced = {id(parameter) for bucket in buckets for parameter in bucket}
+            numbers = {
+                key: n for n, key in enumerate(filter(reduced.__contains__, map(id, wrapper.module.parameters())))
+            }
             order = array.array("i", [numbers[id(parameter)] for bucket in buckets for parameter in bucket])
             sizes = array.array("i", map(len, buckets))
             self._layouts[index] = (order.tobytes(), sizes.tobytes(), wrapper._has_rebuilt_buckets)
@@ -143,37 +148,47 @@ class LocalPasses:
         self._wrappers, self._repeated = wrappers, repeated
         self._broadcasts: list[tuple[Any, list[torch.Tensor]]] = []  # for each forward pass
         self._replaying: Iterator[tuple[Any, list[torch.Tensor]]] | None = None
-        self._wanted: dict[Any, bool] = {}  # by the script, which may use `no_sync`
         self._will_broadcast = {wrapper: wrapper.require_forward_param_sync for wrapper in wrappers}
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
-        self._hooks = [wrapper.register_forward_pre_hook(before) for wrapper in wrappers]
-        self._hooks += [wrapper.register_forward_hook(after, always_call=True) for wrapper in wrappers]
+        self._synchronising: dict[Any, list[bool]] = {wrapper: [] for wrapper in wrappers}  # for each training pass
+        for wrapper in wrappers:  # Hooks would miss a call of `forward`.
+            vars(wrapper)["_pre_forward"] = torch.compiler.disable(functools.partial(self._before, wrapper))
+            vars(wrapper)["_post_forward"] = torch.compiler.disable(functools.partial(self._after, wrapper))
+
+    @property
+    def half_synchronised(self) -> bool:
+        return any(any(passes) and not passes[-1] for passes in self._synchronising.values())
+
+    def to_average(self) -> list[torch.Tensor]:
+        """The parameters whose gradients DDP would have averaged."""
+        return [p for wrapper, passes in self._synchronising.items() if any(passes) for p in wrapper._module_parameters]
 
     def repeat(self) -> None:
         self._replaying = iter(self._broadcasts)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
         for wrapper in self._wrappers:
+            del vars(wrapper)["_pre_forward"], vars(wrapper)["_post_forward"]
             wrapper.require_forward_param_sync = self._will_broadcast[wrapper]
             if wrapper.find_unused_parameters:  # or the next synchronised pass would count these
                 wrapper.reducer._get_local_used_map().zero_()
 
-    def _before(self, wrapper: Any, inputs: object) -> None:
-        self._wanted[wrapper] = wrapper.require_backward_grad_sync
+    def _before(self, wrapper: Any, /, *inputs: Any, **keywords: Any) -> Any:
         if self._replaying is None:
             wrapper.require_forward_param_sync = self._will_broadcast[wrapper]
             if due := wrapper.will_sync_module_buffers():
                 wrapper._sync_buffers()
             kept = [buffer.clone() for buffer in wrapper.modules_buffers] if due and self._repeated else []
             self._broadcasts.append((wrapper, kept))
-            self._will_broadcast[wrapper] = torch.is_grad_enabled() and self._wanted[wrapper]
+            self._will_broadcast[wrapper] = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+            self._synchronising[wrapper] += [wrapper.require_backward_grad_sync] * torch.is_grad_enabled()
         elif (broadcast := next(self._replaying, None)) and broadcast[0] is wrapper and broadcast[1]:
             wrapper._assign_modules_buffers()
             for buffer, value in zip(wrapper.modules_buffers, broadcast[1], strict=True):
                 buffer.data.copy_(value)
-        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        wrapper.require_forward_param_sync = False
+        with wrapper.no_sync():
+            return type(wrapper)._pre_forward(wrapper, *inputs, **keywords)
 
-    def _after(self, wrapper: Any, inputs: object, output: object) -> None:
-        wrapper.require_backward_grad_sync = self._wanted.pop(wrapper, wrapper.require_backward_grad_sync)
+    def _after(self, wrapper: Any, output: Any) -> Any:
+        with wrapper.no_sync():
+            return type(wrapper)._post_forward(wrapper, output)

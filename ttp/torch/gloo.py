@@ -117,6 +117,13 @@ class Communicator:
             self.run(lambda: [work.wait() for work in works], self.waits.plain(what)).result()
         self._exchanging = []
 
+    def maxima(self, values: torch.Tensor, what: str) -> list[Any]:
+        """Over all ranks."""
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self.watch(self.issue("allreduce", [values], options).get_future(), self.waits.plain(what)).result()
+        return values.tolist()
+
     def _track(self, label: Label) -> Pending:
         pending = Pending()
         self.waits.follow(pending, label)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from ttp.torch.gloo import Communicator
 from ttp.torch.protected import Protected
 
 _BUCKET_BYTES = 25 << 20
@@ -28,8 +29,8 @@ def first_non_finite(optimizers: Sequence[Optimizer], protected: Protected) -> s
     if not gradients:
         return None
     with torch.no_grad():
-        norms = torch._foreach_norm(gradients)
-        if len({norm.device for norm in norms}) == 1 and math.isfinite(torch.stack(norms).sum()):
+        sizes = torch._foreach_norm(gradients)
+        if len({size.device for size in sizes}) == 1 and math.isfinite(torch.stack(sizes).sum()):
             return None
         # A norm can overflow though every value is finite.
         spoilt = next((p for (p, _), each in zip(pairs, gradients, strict=True) if not each.isfinite().all()), None)
@@ -43,9 +44,35 @@ def drop_gradients(optimizer: Optimizer) -> None:
             parameter.grad = None
 
 
+def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """They show a write that goes through `.data`, and that leaves the version as it was."""
+    dense = [each.detach() for each in tensors if each.layout is torch.strided and each.is_floating_point()]
+    return list(torch._foreach_norm(dense)) if dense else []
+
+
+def differ(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> bool:
+    """Of two lists of norms."""
+    if not before:
+        return False
+    one, other = (torch.stack([norm.to(before[0].device) for norm in each]).nan_to_num() for each in (before, after))
+    return not torch.equal(one, other)
+
+
+def differ_between_ranks(optimizer: Optimizer, world: Communicator) -> bool:
+    """By more than rounding could explain."""
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    sizes = norms(gradients)
+    size = float(torch.stack([each.to(sizes[0].device, torch.float64) for each in sizes]).sum()) if sizes else 0.0
+    size = size if math.isfinite(size) else 0.0  # Those are dealt with at the gate.
+    largest, negated = world.maxima(
+        torch.tensor([size, -size], dtype=torch.float64, device="cpu"), "a comparison of gradients"
+    )
+    return bool(negated and largest > -negated * 1.01)
+
+
 def average(parameters: Sequence[torch.Tensor], world_size: int) -> None:
     """As DDP would, of gradients that each live rank has summed over all the ranks that it plays."""
-    parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+    parameters = list(dict.fromkeys(parameters))
     if not parameters:
         return
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")

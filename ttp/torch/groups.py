@@ -88,7 +88,7 @@ class StableGroup(dist.ProcessGroup):
 
         def issue(call: Call) -> StableWork:
             communicator = plane.communicator_of(self)
-            adapted, finish = absentees.adapt(call, self.ranks, plane.carriers) if plane.carriers else (call, None)
+            adapted, finish = plane.adapt(call, self) if plane.carriers else (call, None)
             work = StableWork.of(communicator, call, communicator.issue(adapted.operation, *adapted.args, **kwargs))
             work.on_success = finish
             return work
@@ -101,7 +101,8 @@ class StableGroup(dist.ProcessGroup):
 
 
 def _forward(operation: str) -> Callable[..., StableWork]:
-    return lambda self, *args, **kwargs: self._call(operation, args, kwargs)
+    # A script may compile code that makes collective calls.
+    return torch.compiler.disable(lambda self, *args, **kwargs: self._call(operation, args, kwargs))  # type: ignore[no-any-return]
 
 
 for _operation in _OPERATIONS:
@@ -117,6 +118,7 @@ class DataPlane:
         self.on_subgroup: Callable[[], None] = lambda: None
         self.acting, self.world_size = processor.rank, processor.world_size  # the rank that the script takes itself for
         self.carriers: Mapping[int, int] = {}
+        self.in_steps = True  # and not in a `job.every` function, or after the loop
         self._processor = processor
         self._lock = threading.Lock()
         self._groups: list[StableGroup] = []
@@ -163,6 +165,13 @@ class DataPlane:
             vars(group).pop("rank", None)
             if group.spans_all and rank != self._processor.rank:
                 vars(group)["rank"] = lambda: rank
+
+    def adapt(self, call: Call, group: StableGroup) -> tuple[Call, Callable[[], None] | None]:
+        if not self.in_steps and absentees.is_sum(call):
+            self._processor.report_inexact(
+                "a sum over the ranks outside a step has a carrier's value for each missing rank"
+            )
+        return absentees.adapt(call, group.ranks, self.carriers, None if self.in_steps else self._processor.rank)
 
     def end_setup(self) -> None:
         self._from_setup = list(self._groups)

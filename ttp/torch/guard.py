@@ -116,7 +116,7 @@ class Guard:
         if self.place is Place.AFTER_GATE:
             if optimizer:
                 self._known |= Flag.NEEDS_COPY
-                self.cast.habits.before_update(updating=True)
+                self.cast.habits.before_update(optimizer)
                 if self._tail.lost_a_result:
                     raise Interrupted("a collective before this update was lost")
                 if has_gradients:
@@ -124,7 +124,7 @@ class Guard:
             return
         if self.faulted:  # The script has swallowed the error.
             raise Interrupted("the step was abandoned")
-        self.cast.habits.before_update(updating=optimizer is not None)
+        self.cast.habits.before_update(optimizer)
         self._protected.wrappers.settle()
         if not self._functions_due and self._point.bulk_changed:
             self._known |= Flag.NEEDS_COPY | Flag.WRITES_WEIGHTS
@@ -196,6 +196,7 @@ class Guard:
             return
         note = self._protected.note()
         self._check_drift(self.step, note, Flag.GAP_DRIFTS)
+        self.cast.follow_lead()
         self._mark(Note(note, exact=True), inexact)
         if committed.bulk_changed or any(p.blob != committed.light[name].blob for name, p in self._point.light.items()):
             self._known |= Flag.GAP_WORKS
@@ -295,7 +296,6 @@ class Guard:
         self.place, self._working = Place.BEFORE_GATE, False
 
     def _note_guests(self, step: int) -> None:
-        """Their state changes only before the gate."""
         for rank, note in self.cast.guests.items():
             self.mirror.notes[rank, step] = Note(note, exact=True)
 
@@ -314,6 +314,7 @@ class Guard:
         asking = not learning and self.comparison.is_affordable()
         flags = self._known | raised | Flag.LEARNING * learning | Flag.CHECKSUM_DUE * asking
         played = (self._rank, *self.cast.guests)
+        self.cast.follow_lead()
         self._note_guests(step)
         heard = self.mirror.exchange(self._plane.world, step, played, flags, self._protected.digest(), replica)
         if Flag.DIVERGED in heard:

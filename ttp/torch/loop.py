@@ -67,6 +67,7 @@ class Loop:
                     self._fail(error)
                     continue
                 guard.set_out()
+                self._plane.in_steps = True
                 batches = Batches(self._fetch, range(index * accumulate, (index + 1) * accumulate), guard.cast)
                 step = Step(index, batches, self._enter_block, self._leave_block)
                 yield step
@@ -77,14 +78,14 @@ class Loop:
                 guard.leave_early()
             raise
         finally:
-            self._activity.phase = _AFTERWARDS
+            self._activity.phase, self._plane.in_steps = _AFTERWARDS, False
             self._updates.close()
             self._points.close()
             guard.cast.habits.close()
             self._plane.interceptor = None
 
     def _run_periodic(self, functions: Sequence[Callable[[], object]]) -> None:
-        self._activity.phase = _PERIODIC
+        self._activity.phase, self._plane.in_steps = _PERIODIC, False
         with self._processor.preemption.interruptible(self._guard.before_functions()):
             for function in functions:
                 function()

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.distributed as dist
 
 from ttp.errors import TtpError
 from ttp.processor import PrivateCopy
@@ -124,8 +123,5 @@ def _join(notes: Iterable[tuple[int, Note]]) -> bytes:
 def _agree(world: Communicator, flags: Flag, size: int) -> tuple[Flag, int]:
     """It comes after the notes have arrived, so whoever completes it knows that all of them have."""
     values = torch.tensor([size, *(flags & flag for flag in Flag)], dtype=torch.int64, device="cpu")
-    options = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    world.watch(world.issue("allreduce", [values], options).get_future(), world.waits.plain(_WHAT)).result()
-    largest, *raised = values.tolist()
+    largest, *raised = world.maxima(values, _WHAT)
     return Flag(sum(raised)), largest

@@ -49,7 +49,7 @@ class Protected:
             **replicated,
             "ttp-ddp": parts.Closed(wrappers),
         }
-        self._private_names = set(per_rank)
+        self.per_rank, self._private_names = frozenset(per_rank), set(per_rank)
         self._may_diverge = [
             name for name, part in replicated.items() if part.open_ended and not pack(part.state()).large
         ]
@@ -102,7 +102,7 @@ class Protected:
                 "buffers": self._buffers.note(),
                 "data": self.feed.position(),
                 "recipe": self.feed.recipe,
-                "objects": self._private_objects(),
+                "objects": {name: self.named[name].state() for name in sorted(self._private_names)},
                 "gradients": [parameter.grad for parameter in self.parameters] if carried else None,
             },
             small_bytes=math.inf,
@@ -131,9 +131,6 @@ class Protected:
     def has_same_loader(self, blob: bytes) -> bool:
         return bool(loads(blob)["recipe"] == self.feed.recipe)
 
-    def digest_of_private(self) -> int:
-        return zlib.crc32(dumps((self._generators.note(), self._private_objects())))
-
     def follow_data_position(self, peer_note: bytes) -> None:
         """For a rank whose own note is lost: it should at least not start its data again."""
         self.feed.seek(loads(peer_note)["data"])
@@ -153,9 +150,6 @@ class Protected:
         self._private_names.update(note["objects"])
         for name, state in note["objects"].items():
             self.named[name].load(state)
-
-    def _private_objects(self) -> dict[str, Any]:
-        return {name: self.named[name].state() for name in sorted(self._private_names)}
 
     def _in_present_modes(self, buffers: dict[str, Any]) -> dict[str, Any]:
         return buffers | {"training": self._buffers.note()["training"]}

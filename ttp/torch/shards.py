@@ -11,10 +11,9 @@ def obstacle(loader: Any, rank: int, world_size: int) -> str:
     """Why this loader cannot be turned into another rank's."""
     sampler = _sampler(loader)
     if sampler is None:
-        return "its data is no DataLoader with a DistributedSampler, so one rank cannot load another's samples"
-    # A constructor of the script's own may work things out from the rank.
-    if not _is_stock(type(sampler).__init__) or (sampler.rank, sampler.num_replicas) != (rank, world_size):
-        return f"its {type(sampler).__name__} does not deal the samples out by rank alone"
+        return "its data is no DataLoader with a stock DistributedSampler, so one rank cannot load another's samples"
+    if (sampler.rank, sampler.num_replicas) != (rank, world_size):
+        return "its DistributedSampler has another rank or size than the job"
     return ""
 
 
@@ -55,7 +54,8 @@ def _sampler(loader: Any) -> Any:
     if not _is_stock(type(loader).__iter__) or (batches is not None and not _is_stock(type(batches))):
         return None
     sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
-    return sampler if isinstance(sampler, DistributedSampler) and hasattr(sampler, "total_size") else None
+    # A subclass's constructor may work things out from the rank, or leave out the usual attributes.
+    return sampler if isinstance(sampler, DistributedSampler) and _is_stock(type(sampler).__init__) else None
 
 
 def _batching(loader: Any) -> tuple[int, bool]:

@@ -5,8 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
+import torch
+
 from ttp.errors import UsageError
 from ttp.torch.cast import Cast
+
+
+class _Uncompiled(Iterator[Any]):
+    """A script may compile the function that has its loop."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __next__(self) -> Any:
+        return next(self._batches)
 
 
 class Batches(Sequence[Any]):
@@ -23,13 +36,14 @@ class Batches(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._numbers)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __iter__(self) -> Iterator[Any]:
-        return (self._get(rank, index) for rank in self._cast.turns() for index in range(len(self)))
+        return _Uncompiled(self._get(rank, index) for rank in self._cast.turns() for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        self._cast.habits.object("it indexes step.batches, where a loop would get the missing ranks' batches too")
+        self._cast.habits.oppose("it indexes step.batches, where a loop would get the missing ranks' batches too")
         return self._get(self._cast.lead, range(len(self))[index])
 
     def _get(self, rank: int, index: int) -> Any:

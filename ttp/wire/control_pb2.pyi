@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict", "promote")
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "inexact", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict", "promote", "absent")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Envelope(_message.Message):
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     DIFFERING_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +35,7 @@ class Envelope(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     EVICT_FIELD_NUMBER: _ClassVar[int]
     PROMOTE_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
     term: int
     generation: int
     incarnation: int
@@ -48,6 +50,7 @@ class Envelope(_message.Message):
     lookup: Lookup
     done: Done
     differing: Differing
+    inexact: Inexact
     welcome: Welcome
     refusal: Refusal
     order: Order
@@ -61,7 +64,8 @@ class Envelope(_message.Message):
     outcome: Outcome
     evict: Evict
     promote: Promote
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ...) -> None: ...
+    absent: Absent
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., absent: _Optional[_Union[Absent, _Mapping]] = ...) -> None: ...
 
 class ReplicaGroup(_message.Message):
     __slots__ = ("ranks", "count", "shift")
@@ -271,6 +275,12 @@ class Differing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Inexact(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
 class Done(_message.Message):
     __slots__ = ("step",)
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +447,12 @@ class Evict(_message.Message):
     gently: bool
     def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., gently: bool = ...) -> None: ...
 
+class Absent(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Notice(_message.Message):
     __slots__ = ("text", "details")
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -446,17 +462,15 @@ class Notice(_message.Message):
     def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("failure", "traceback", "saved_step", "requeue", "stopped", "absent")
+    __slots__ = ("failure", "traceback", "saved_step", "requeue", "stopped")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
     REQUEUE_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
-    ABSENT_FIELD_NUMBER: _ClassVar[int]
     failure: str
     traceback: str
     saved_step: int
     requeue: bool
     stopped: bool
-    absent: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ...) -> None: ...
