@@ -10,7 +10,7 @@ test: .venv/ready
 	.venv/bin/pytest -q -n 2
 
 test-thorough: .venv/ready
-	.venv/bin/pytest -q -n 2 -m "repeats or variant" --thorough
+	.venv/bin/pytest -q -n 2 -m "repeats or thorough" --thorough
 
 simulation: .venv/ready
 	cd tests && ../.venv/bin/python -m simulation $(ARGS)

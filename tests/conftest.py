@@ -11,10 +11,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="run the tests marked `variant`, and those marked `repeats` at full length",
+        help="run the tests marked `thorough`, and those marked `repeats` at full length",
     )
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("variant") and not item.config.getoption("--thorough"):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("runs in `make test-thorough`")

@@ -118,4 +118,4 @@ def write(directory, text, name="script.py"):
 
 def variants(*cases):
     """Parameters that only `make test-thorough` runs."""
-    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.variant) for case in cases]
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.thorough) for case in cases]

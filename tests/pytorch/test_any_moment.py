@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from processes import run_ttp, write
 
 
@@ -55,6 +56,7 @@ def test_an_error_that_meets_each_replacement_between_steps_ends_the_job(tmp_pat
     assert "3 processes in a row have failed as rank 1" in result.output
 
 
+@pytest.mark.thorough
 def test_a_script_may_end_with_os_exit(rig):
     assert rig.run_exactly(limit="--with quick-exit").incidents == []
 
@@ -82,6 +84,7 @@ def test_the_failure_budget_ends_the_job_with_state_saved(rig):
     assert "the failure budget of 2 in 3600 s is spent" in result.output
 
 
+@pytest.mark.thorough
 def test_two_hundred_repairs_leak_nothing(tmp_path):
     script = """
         import json, resource, psutil, torch, ttp.torch

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 
+import pytest
 from processes import BIN, Command, run_ttp, start_ttp, write
 
 QUICK = {"TTP_SILENCE_TIMEOUT": "3", "TTP_HEARTBEAT_INTERVAL": "0.1"}
@@ -89,6 +90,7 @@ def test_hangs_are_named_with_phase_and_stack_and_a_declared_phase_is_spared(rig
     assert rig.process_counts() == [1, 1, 2, 2]
 
 
+@pytest.mark.thorough
 def test_the_hang_timeout_is_the_groups_and_needs_a_waiting_peer(tmp_path):
     setup = "job.every(4, lambda: time.sleep(4))"
     inject = "--inject=hang when rank=0 and step=2; hang at repair when rank=2"

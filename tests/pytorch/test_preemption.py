@@ -18,6 +18,7 @@ LONG = "--steps 60 --with logging --with no-dicts"
 
 @pytest.mark.repeats
 @pytest.mark.parametrize("loader", ["--workers 0", "--workers 2 --prefetch 4"])
+@pytest.mark.thorough
 def test_stopping_at_consecutive_steps_repeats_no_batch(rig, loader, pytestconfig):
     steps = range(1, 11) if pytestconfig.getoption("thorough") else [5]
     faults = [f"kill:{step % 4}:{step}:backward" for step in steps]
@@ -27,6 +28,7 @@ def test_stopping_at_consecutive_steps_repeats_no_batch(rig, loader, pytestconfi
 
 @pytest.mark.repeats
 @pytest.mark.timeout(900)
+@pytest.mark.thorough
 def test_a_signal_at_any_instant_leaves_a_checkpoint_that_resumes_exactly(rig, tmp_path, pytestconfig):
     count = 50 if pytestconfig.getoption("thorough") else 3
     rng, options = random.Random(20), f"--steps {8 * count + 4} --with logging --with evaluation"
@@ -137,6 +139,7 @@ for _ in range(20):
     assert run_ttp(tmp_path, small(tmp_path, setup), ranks=1).code == 0
 
 
+@pytest.mark.thorough
 def test_a_write_that_hangs_holds_up_neither_training_nor_the_end(tmp_path):
     flags = ["--checkpoint-every=2", "--inject=hang at save"]
     result = run_ttp(tmp_path, *flags, small(tmp_path), ranks=1, env={"TTP_PHASE_TIMEOUT": "2"})

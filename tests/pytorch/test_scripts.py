@@ -1,6 +1,7 @@
 """The things that scripts do, each through kills and errors on both sides of the gate."""
 
 import pytest
+from processes import variants
 
 MIXED = [
     "kill:1:0:gradients",
@@ -19,11 +20,13 @@ MIXED = [
         "--loader persistent --accumulate 3 --with best",
         "--loader seeded --with manual-accumulation",
         "--loader iterable --with unused --with kept-gradients",
-        "--loader stateful-shuffled --with local-sum",
-        "--loader function --with noisy-tail",
-        "--with late-group",
-        "--with logging --with no-dicts --with lr-from-loss --with nan-guard",
-        "--workers 3 --with noisy-gap",
+        *variants(
+            "--loader stateful-shuffled --with local-sum",
+            "--loader function --with noisy-tail",
+            "--with late-group",
+            "--with logging --with no-dicts --with lr-from-loss --with nan-guard",
+            "--workers 3 --with noisy-gap",
+        ),
     ],
 )
 def test_exact_with(rig, options):
@@ -41,6 +44,7 @@ def test_an_interrupted_evaluation_runs_again(rig):
     rig.run_exactly(*faults, options="--with evaluation")
 
 
+@pytest.mark.thorough
 def test_kept_gradient_views_round_alike_on_three_ranks(rig):
     rig.run_exactly("kill:1:5:gradients", options="--with views --with kept-gradients", ranks=3)
 
@@ -54,6 +58,7 @@ def test_a_recovery_that_could_not_be_exact_says_so(rig, feature, why):
     assert all(rank["shared"]["best"] > 0 for rank in rig.results())
 
 
+@pytest.mark.thorough
 def test_large_messages_are_cut_in_the_middle(rig):
     rig.run_exactly("kill:1:2:buckets", "raise:0:3:buckets", options="--width 1500 --steps 5 --workers 0")
 
