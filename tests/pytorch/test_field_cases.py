@@ -5,6 +5,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 from processes import BIN, Command, start_ttp, wait_until, write
 
 
@@ -58,6 +59,7 @@ def kill_victim(directory):
     os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.thorough
 def test_forked_workers_cause_no_hang_noise_or_orphans(tmp_path):
     with start_ttp(tmp_path, write(tmp_path, FORKING), ranks=2, env=FAST_HEARTBEATS) as command:
         kill_victim(tmp_path)

@@ -51,6 +51,7 @@ def test_a_signal_at_any_instant_leaves_a_checkpoint_that_resumes_exactly(rig, t
     rig.run_exactly(options=options)
 
 
+@pytest.mark.thorough
 def test_a_slow_save_gets_all_the_time_that_the_scheduler_allows(rig, tmp_path):
     def preempt(step, number):
         (tmp_path / "hold").write_text(str(step))
