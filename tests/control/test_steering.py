@@ -163,4 +163,4 @@ def test_condemned_ranks_go_on_if_their_state_cannot_be_saved():
     cluster.failing = {(0, Action.SAVE)}
     cluster.ask(requests.StopTrainingRequest(tuple(map(requests.RankFault, range(4)))))
     cluster.settle()
-    assert [(report.recovered, report.step) for report in cluster.reports] == [(True, 7)]
+    assert [(report.strategy, report.step) for report in cluster.reports] == [("retry", 7)]

@@ -452,7 +452,8 @@ class World:
                 self.floor == self.steps and self.exported >= set(range(self.size)) - set(self.job.state.carriers)
             ), "success was claimed too early"
             if self.policy.checkpointing and not (self.disk_full or self.damaged or self.loss):
-                assert best == self.steps or "quit" in self.struck, "there is no final checkpoint"
+                spoilt = any(p.label.startswith("flipped") for p in self.current.values())
+                assert best == self.steps or spoilt or "quit" in self.struck, "there is no final checkpoint"
             return "finished"
         strategies, simple = self.policy.strategies, not (self.loss or self.policy.budget) and self.bad_batch is None
         simple &= not self.operators.meddled

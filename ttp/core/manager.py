@@ -1,13 +1,13 @@
 """A cluster manager's part in an incident: the faults that it adds, and the offers that it answers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ttp.core import findings
 from ttp.core.audit import Audit
 from ttp.core.incident import Error, Incident
 from ttp.core.ladder import Ladder
-from ttp.core.messages import Fault, Lost
+from ttp.core.messages import Fault, Holdings, Lost
 from ttp.core.planner import Plan
 from ttp.core.requests import PROCESS, Offer, RankFault
 from ttp.core.state import JobState
@@ -78,13 +78,16 @@ def pardon_if_unsaved(incident: Incident) -> None:
         incident.condemned.clear()
 
 
-def not_worth_waiting_for(state: JobState, incident: Incident, late: set[int], ladder: Ladder) -> Lost | None:
-    """If only condemned ranks have yet to stop, and the others hold the state, one of them."""
+def not_worth_waiting_for(
+    state: JobState, incident: Incident, late: set[int], holdings: Mapping[int, Holdings]
+) -> Lost | None:
+    """If only condemned ranks have yet to stop, and sound ones hold the state, one of them."""
     processes = [(rank, state.members[rank].incarnation) for rank in late]
-    if (
-        all(each in incident.condemned for each in processes)
-        and isinstance(ladder.best, Plan)
-        and not ladder.best.inexact
-    ):
-        return Lost(*processes[0], incident.condemned[processes[0]])
-    return None
+    disputed = incident.suspect and incident.suspect.fault.kind is FaultKind.MISMATCH  # so every vote counts
+    if disputed or not all(each in incident.condemned for each in processes):
+        return None
+    sound = {r: held for r, held in holdings.items() if (r, state.members[r].incarnation) not in incident.condemned}
+    best = Ladder(state, incident, sound).best
+    return (
+        Lost(*processes[0], incident.condemned[processes[0]]) if isinstance(best, Plan) and not best.inexact else None
+    )

@@ -352,7 +352,7 @@ class Recovery:
             if not self._awaited:
                 self._complete()
             elif self.phase is STOP and len(self._awaited) <= len(self.incident.condemned):
-                lost = manager.not_worth_waiting_for(self._state, self.incident, self._awaited, self._ladder())
+                lost = manager.not_worth_waiting_for(self._state, self.incident, self._awaited, self._holdings)
                 if lost:
                     self.on_lost(lost)
 

@@ -30,7 +30,8 @@ class Habits:
         self.watching = False
         self.differentiated = False  # in the pass over the batches that is under way
         self._processor, self._plane, self._protected = processor, plane, protected
-        self._steps = self._passes = self._training_passes = 0
+        self._steps = _FIRST_STEPS * processor.replacement  # The others have watched, and a recovery is in a hurry.
+        self._passes = self._training_passes = 0
         self.inside = self._unfinished = False  # a pass
         self._hooks: list[Any] = []
         self._counted = False  # something over the batches, and has not summed it over the ranks
