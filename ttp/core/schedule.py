@@ -41,6 +41,7 @@ class Schedule:
         self._generation = state.generation
         self._last_s: float | None = None
         self._lead = 0  # steps of notice that the ranks have proved to need
+        self._failures = 0  # of a checkpoint that was asked for
         self._done: set[int] = set()
         self._final: int | None = None  # the step at which all ranks wait
         self._final_deadline_s = 0.0
@@ -62,7 +63,8 @@ class Schedule:
 
     def request(self, waiter: Waiter) -> None:
         """For a checkpoint that is no older than this moment."""
-        self._lead *= bool(self._waiters)  # It may have grown while a slow write went on.
+        if not self._waiters:
+            self._lead = self._failures = 0  # The lead may have grown while a slow write went on.
         self._waiters.append((self._state.orders, waiter))
 
     def withdraw(self, waiter: Waiter) -> None:
@@ -210,7 +212,9 @@ class Schedule:
     def _fail(self, step: int, reason: str) -> None:
         self._settle(step)
         self._state.notify(f"the checkpoint of step {step} was not saved, as {reason}; the job goes on")
-        self._tell(step, f"step {step} was not saved, as {reason}.")
+        self._failures += bool(self._waiters)
+        if self._failures >= self._state.policy.max_repeats or step == self._final:  # Until then it is tried again.
+            self._tell(step, f"step {step} was not saved, as {reason}.")
 
     def _settle(self, step: int) -> None:
         self._attempt, self._tried, self._last_s = None, step, self._state.now_s
