@@ -22,7 +22,7 @@ def on_the_gpu(monkeypatch):
 @pytest.mark.parametrize("options", ["--workers 0", "--accumulate 2 --with scaler --with views --with logging"])
 def test_kills_errors_and_corruption_are_repaired_exactly(rig, options):
     faults = ("kill:0:3:buckets", "lose:2:5:forward", "kill:1:7:update")
-    inject = "bitflip at forward when rank=3 and step=8; uce-corrupted at backward when rank=2 and step=11"
+    inject = "bitflip at forward when rank=3 and step=9; uce-corrupted at backward when rank=2 and step=11"
     flags = ("--checkpoint-every=2", "--checksum-every=1")
     result = rig.run_exactly(*faults, options=options, flags=flags, inject=inject, redone=12)
     assert [each["strategy"] for each in result.incidents] == ["replace", "retry", "replace", "retry", "reload"]
