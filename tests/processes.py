@@ -119,3 +119,7 @@ def write(directory, text, name="script.py"):
 def variants(*cases):
     """Parameters that only `make test-thorough` runs."""
     return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.thorough) for case in cases]
+
+
+def wait_for_detail(engine, text):
+    wait_until(lambda: engine.status().detail.startswith(text), text)

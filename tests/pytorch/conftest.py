@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from processes import BIN, ROOT, SCRIPTS, Command, start_ttp
+from processes import BIN, ROOT, SCRIPTS, Command, start_ttp, wait_until
 
 from ttp.faults.spec import parse
 
@@ -82,6 +82,11 @@ class Rig:
         """The job waits inside this step."""
         (self.directory / "hold.new").write_text(str(step))
         (self.directory / "hold.new").replace(self.directory / "hold")
+
+    def wait_inside(self, step, engine):
+        """Until all ranks are held there, with no incident open."""
+        wait_until((self.directory / f"held-{step}").exists, f"step {step}")
+        wait_until(lambda: (status := engine.status()).step == step and status.stage == "training", "the controller")
 
     def assert_close(self, options, ranks=4, present=None):
         """Everything that these ranks ended with is the reference's, to within 1e-9."""

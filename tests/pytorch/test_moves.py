@@ -5,13 +5,9 @@ import os
 import signal
 
 import pytest
-from processes import operate, wait_until
+from processes import operate, wait_for_detail, wait_until
 
 from ttp import Refused
-
-
-def reach(engine, step):
-    wait_until(lambda: (status := engine.status()).step >= step and status.stage == "training", f"step {step}")
 
 
 def test_pause_save_drain_and_stop_each_with_a_fault_in_its_middle(rig, pool):
@@ -30,9 +26,9 @@ def test_pause_save_drain_and_stop_each_with_a_fault_in_its_middle(rig, pool):
     inject = "kill at save when rank=0 and step=4; kill at repair when rank=3 and step=7"
     inject += "; kill at snapshot when rank=1 and step=10"
     with rig.start("kill:2:3:end", inject=inject) as job, job.engine() as engine:
-        reach(engine, 3)
+        rig.wait_inside(3, engine)
         pausing = pool.submit(command, "pause")
-        wait_until(lambda: engine.status().detail == "pausing", "the request")
+        wait_for_detail(engine, "pausing at")
         rig.allow(6)  # Rank 2 dies on its way to the agreed step.
         assert pausing.result()["step"] == 4
         kill(1)
@@ -41,21 +37,21 @@ def test_pause_save_drain_and_stop_each_with_a_fault_in_its_middle(rig, pool):
         assert (status["stage"], status["step"], status["checkpoint"]) == ("paused", 4, 4)
         command("continue")
 
-        reach(engine, 6)
+        rig.wait_inside(6, engine)
         old = status["ranks"][3]["pid"]
         draining = pool.submit(command, "drain", "--rank=3")
         wait_until(lambda: engine.status().ranks[3].note.endswith("is ready"), "the new process")
         assert engine.status().ranks[3].pid == old
         pausing = pool.submit(engine.pause)  # so that the second attempt has the time
-        wait_until(lambda: engine.status().detail == "pausing", "the request")
+        wait_for_detail(engine, "pausing at")
         rig.allow(9)
         assert draining.result()["text"] == "rank 3 drained"
         assert engine.status().ranks[3].pid != old
         engine.resume()
 
-        reach(engine, 9)
+        rig.wait_inside(9, engine)
         stopping = pool.submit(command, "stop")
-        wait_until(lambda: engine.status().detail, "the request")
+        wait_for_detail(engine, "stopping at")
         rig.allow(99)
         assert stopping.result()["text"] == "stopped, with step 10 saved"
         result = job.finish()
@@ -75,14 +71,16 @@ def test_a_budget_of_three_outlasts_ten_drains_and_a_bug_still_stops_the_job(rig
     rig.allow(2)
     with rig.start(options=options, flags=flags) as job, job.engine() as engine:
         for number in range(9):
-            reach(engine, 2 + 2 * number)
+            rig.wait_inside(2 + 2 * number, engine)
             draining = pool.submit(engine.drain, [number % 4])
-            wait_until(lambda: any(rank.note.endswith("is ready") for rank in engine.status().ranks), "the new process")
+            wait_for_detail(engine, "halting at")
             rig.allow(4 + 2 * number)
             draining.result()
+        rig.wait_inside(20, engine)
         pausing = pool.submit(engine.pause)
-        wait_until(lambda: engine.status().detail == "pausing" or pausing.done(), "the request")
+        wait_for_detail(engine, "pausing at")
         rig.allow(99)
+        pausing.result()
         engine.drain(node=engine.status().ranks[0].host)  # With no replica left, it goes by way of a checkpoint.
         engine.resume()
         result = job.finish()
@@ -95,11 +93,11 @@ def test_a_budget_of_three_outlasts_ten_drains_and_a_bug_still_stops_the_job(rig
     assert result.output.count("KeyError: 'injected in forward'\n") == 1 and "step-000000007" in result.checkpoints
 
 
-def test_a_drain_is_cancelled_a_save_needs_no_pause_and_a_pause_ends_by_itself(rig, pool):
+def test_a_drain_is_cancelled_a_save_outlasts_its_command_and_a_pause_ends_by_itself(rig, pool):
     options = "--workers 0"
     rig.allow(2)
     with rig.start(options=options) as job, job.engine() as engine:
-        reach(engine, 2)
+        rig.wait_inside(2, engine)
         draining = pool.submit(engine.drain, [1])
         wait_until(
             lambda: engine.status().ranks[1].note.endswith("is in set-up") or "ready" in engine.status().ranks[1].note,
@@ -110,13 +108,12 @@ def test_a_drain_is_cancelled_a_save_needs_no_pause_and_a_pause_ends_by_itself(r
             draining.result()
         late = operate(rig.directory, "save", "--timeout=0.2")
         assert late.returncode == 4 and "The request stands" in late.stderr
-        rig.allow(6)
-        wait_until(lambda: engine.status().checkpoint == 3, "the checkpoint")
-        reach(engine, 6)
         pausing = pool.submit(engine.pause, 0.2)
-        wait_until(lambda: engine.status().detail == "pausing", "the request")
+        wait_for_detail(engine, "pausing at")
+        rig.allow(6)
+        assert pausing.result().step == 3
+        wait_until(lambda: engine.status().checkpoint == 3, "the checkpoint")
         rig.allow(99)
-        assert pausing.result().step == 7
         result = job.finish()
     assert result.code == 0 and not result.incidents and "the pause has lasted its 0.2 s" in result.output
-    assert rig.results() == rig.expected(options)
+    assert rig.results() == rig.expected(options) and "step-000000003" in result.checkpoints

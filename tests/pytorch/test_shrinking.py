@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from processes import run_ttp, variants, wait_until, write
+from processes import run_ttp, variants, wait_for_detail, wait_until, write
 
 NO_SPARE = ("--strategies=shrink", "--spares=0")
 
@@ -15,12 +15,9 @@ def grow(rig, engine, *, then_allow):
     with ThreadPoolExecutor() as pool:
         growing = pool.submit(engine.grow)
         wait_until(lambda: all(r.state == "ready" for r in engine.status().ranks if r.carrier is not None), "newcomers")
+        wait_for_detail(engine, "halting at")
         rig.allow(then_allow)
         return growing.result()
-
-
-def wait_for_step(engine, step, ranks):
-    wait_until(lambda: (s := engine.status()).step >= step and (s.stage, s.training_ranks) == ("training", ranks), step)
 
 
 def test_four_three_two_four_across_epochs_with_an_uneven_last_batch(rig):
@@ -31,7 +28,7 @@ def test_four_three_two_four_across_epochs_with_an_uneven_last_batch(rig):
         rig.start("kill:2:3:backward", "kill:0:9:updated", options=options, flags=NO_SPARE) as job,
         job.engine() as engine,
     ):
-        wait_for_step(engine, 16, ranks=2)
+        rig.wait_inside(16, engine)
         assert [rank.carrier for rank in engine.status().ranks] == [1, None, 3, None]
         assert grow(rig, engine, then_allow=99).text == "all 4 ranks are training"
         result = job.finish()
@@ -51,15 +48,15 @@ def test_no_sample_repeats_after_a_drain_or_a_kill_within_an_epoch(rig):
     options = "--with double --samples 1003 --steps 63 --workers 0 --width 16"
     rig.allow(5)
     with rig.start("kill:3:30:forward", options=options, flags=NO_SPARE) as job, job.engine() as engine:
-        wait_for_step(engine, 5, ranks=4)
+        rig.wait_inside(5, engine)
         with ThreadPoolExecutor() as pool:
             draining = pool.submit(engine.drain, [1], shrink=True)
-            wait_until(lambda: engine.status().ranks[1].note, "the drain")
+            wait_for_detail(engine, "halting at")
             rig.allow(15)
             assert draining.result().text == "rank 1 drained; 3 of 4 ranks go on"
-        wait_for_step(engine, 15, ranks=3)
+        rig.wait_inside(15, engine)
         grow(rig, engine, then_allow=40)
-        wait_for_step(engine, 40, ranks=3)
+        rig.wait_inside(40, engine)
         grow(rig, engine, then_allow=99)
         result = job.finish()
     assert result.code == 0
@@ -107,14 +104,7 @@ def test_a_late_replacement_joins_by_itself_and_min_ranks_is_kept(rig):
     flags = ("--strategies=shrink", "--min-ranks=3")
     faults = ("kill:1:3:forward", "kill:2:9:forward", "kill:3:9:forward")
     with rig.start(*faults, options=options, flags=flags) as job, job.engine() as engine:
-        wait_until(
-            lambda: (
-                (s := engine.status()).incidents
-                and s.ranks[1].incarnation
-                and s.ranks[1].state in ("ready", "training")
-            ),
-            "it",
-        )
+        wait_until(lambda: (s := engine.status()).incidents > 1 or s.detail.startswith("halting at"), "its return")
         rig.allow(99)
         result = job.finish()
     assert [i["strategy"] for i in result.incidents] == ["shrink", "grow", "save"]

@@ -188,6 +188,8 @@ def hold():
     while held:
         held.fill_(now["step"] >= int(limit.read_text() or 0))
         dist.all_reduce(held)
+        if held:
+            (args.out / f"held-{now['step']}").touch()
 
 
 def train(batches):

@@ -31,6 +31,11 @@ class Halt:
         return self._step if reached else None
 
     @property
+    def target(self) -> int | None:
+        """The step that the ranks have agreed on, and have yet to reach."""
+        return self._step if self.begun and self._progress is _Progress.GATHERING else None
+
+    @property
     def begun(self) -> bool:
         return self._progress is not _Progress.NONE and self._generation == self._state.generation
 

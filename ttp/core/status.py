@@ -38,6 +38,10 @@ def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> s
         return state.outcome.failure
     if recovery and recovery.phase:
         return f"incident {recovery.incident.number} is in its {recovery.phase.name} phase: {recovery.incident.cause()}"
+    if (target := steering.halt.target) is not None:
+        return (
+            f"{'stopping' if state.stopping else 'pausing' if steering.pauses.pausing else 'halting'} at step {target}"
+        )
     if state.stopping:
         return "saving, to stop"
     if steering.pauses.until_s is not None:
