@@ -21,8 +21,9 @@ from ttp.core.messages import (
     Reply,
 )
 from ttp.core.policy import Policy
+from ttp.core.replicas import declare
 
-EVERYONE = (ReplicaGroup((0, 1, 2, 3), 4),)
+EVERYONE = (declare(ReplicaGroup((0, 1, 2, 3), 4)),)
 
 
 class Cluster:

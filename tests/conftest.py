@@ -1,4 +1,5 @@
 import pytest
+from hosts import Network
 from hypothesis import settings
 
 import ttp  # noqa: F401  (configures gRPC before a test imports it)
@@ -18,3 +19,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("runs in `make test-thorough`")
+
+
+@pytest.fixture
+def network():
+    hosts = Network()
+    yield hosts
+    hosts.close()

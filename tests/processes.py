@@ -20,7 +20,7 @@ from ttp.storage.run_dir import RunDir
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 BIN = Path(sys.executable).parent
-LIMIT_S = 150
+LIMIT_S = int(os.environ.get("TEST_LIMIT_S", 150))
 
 
 def wait_until(condition, what):

@@ -11,6 +11,10 @@ class UsageError(TtpError):
     """A setting, a flag or a call is wrong. Running again unchanged will not help."""
 
 
+class Taken(UsageError):
+    """Another process has the address or the run directory."""
+
+
 class Interrupted(TtpError):
     """The work in progress was cut short by a fault, here or on another rank."""
 

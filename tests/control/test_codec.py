@@ -11,6 +11,7 @@ from ttp.wire import control_pb2
 from ttp.wire.codec import Envelope, decode, encode
 
 CLASSES = [value for value in vars(messages).values() if dataclasses.is_dataclass(value)]
+CLASSES.remove(messages.ReplicaGroup)  # It travels as a Declaration.
 BODIES = [getattr(messages, field.message_type.name) for field in control_pb2.Envelope.DESCRIPTOR.oneofs[0].fields]
 
 

@@ -1,36 +1,22 @@
 """The real server, over mutual TLS on loopback."""
 
 import asyncio
-import dataclasses
 import os
 import socket
-import stat
 import subprocess
 import sys
 import urllib.request
 
-import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import ttp
 from ttp.controller.server import serve
 from ttp.controller.settings import load_settings
-from ttp.core.messages import Refusal
-from ttp.wire.certs import ensure_credentials
-from ttp.wire.channel import CLIENT_OPTIONS, RANK_METHOD, SERVICE, Identity
-from ttp.wire.codec import decode
 
 
 def controller_in(directory, **settings):
     return serve(load_settings(run_dir=directory, **{"world_size": 2} | settings))
-
-
-async def check_health(channel):
-    async with channel:
-        request = health_pb2.HealthCheckRequest(service=SERVICE)
-        return (await health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)).status
 
 
 def scrape(controller):
@@ -38,39 +24,6 @@ def scrape(controller):
     with opener.open(f"http://{controller.metrics_address}/metrics") as response:
         families = text_string_to_metric_families(response.read().decode())
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
-
-
-async def test_only_holders_of_the_runs_credentials_are_served(tmp_path):
-    ensure_credentials(tmp_path / "foreign")
-    foreign = Identity.load(tmp_path / "foreign", "processor")
-    async with controller_in(tmp_path) as controller:
-        own = Identity.load(tmp_path / "credentials", "processor")
-
-        def secure(credentials):
-            return grpc.aio.secure_channel(controller.address, credentials, CLIENT_OPTIONS)
-
-        for channel in (
-            grpc.aio.insecure_channel(controller.address, CLIENT_OPTIONS),
-            secure(grpc.ssl_channel_credentials(own.authority)),
-            secure(dataclasses.replace(foreign, authority=own.authority).for_client()),
-        ):
-            with pytest.raises(grpc.RpcError) as refused:
-                await check_health(channel)
-            assert refused.value.code() is grpc.StatusCode.UNAVAILABLE
-        assert await check_health(secure(own.for_client())) == health_pb2.HealthCheckResponse.SERVING
-    assert {stat.S_IMODE(key.stat().st_mode) for key in (tmp_path / "credentials").glob("*.key")} == {0o600}
-
-
-async def test_a_malformed_message_ends_only_its_own_stream(tmp_path):
-    async with controller_in(tmp_path) as controller:
-        credentials = Identity.load(tmp_path / "credentials", "processor").for_client()
-        async with grpc.aio.secure_channel(controller.address, credentials, CLIENT_OPTIONS) as channel:
-            for junk in (b"\xff\xff\xff", b""):
-                call = channel.stream_stream(RANK_METHOD)()
-                await call.write(junk)
-                assert isinstance(decode(await call.read()).body, Refusal)
-                call.cancel()
-        assert not controller.dispatcher.outcome.done()
 
 
 async def test_a_second_controller_is_told_who_holds_the_job(tmp_path):

@@ -77,7 +77,7 @@ IN_TEST_ENGINE = {
     *("engine-invalid-strategy", "engine-stop-before-any-rank", "downgrade", "downgrade-then-upgrade"),
     *("pause-continue", "hot-switch-waits-for-replacement"),
 }
-WAITING = ("backup-",)  # for backup controllers
+IN_TEST_BACKUPS = {"backup-takes-over"}
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
@@ -161,7 +161,7 @@ async def test_local_copy_newest_usable_step(tmp_path, updating, step):
 
 async def test_stale_and_repeated_commands(tmp_path, monkeypatch):
     async with Job(tmp_path, PLAIN).running() as job:
-        replies, peer, rank = [], job.dispatcher.holder_of(0), job.ranks[0]
+        replies, peer, rank = [], job.dispatcher.board.holder_of(0), job.ranks[0]
         handle = job.dispatcher.job.handle
 
         def tap(event, now_s):
@@ -171,14 +171,14 @@ async def test_stale_and_repeated_commands(tmp_path, monkeypatch):
 
         monkeypatch.setattr(job.dispatcher.job, "handle", tap)
         waiting = asyncio.ensure_future(job.on([rank], lambda rank: rank.processor.wait_for_verdict()))
-        peer.send(Order(10, (Action.REBUILD,), 60))
+        job.dispatcher.board.tell([peer], Order(10, (Action.REBUILD,), 60))
         await job.until(lambda: replies)
         for order in (
             Order(9, (Action.REBUILD,), 60),
             Order(10, (Action.REBUILD,), 60),
             Order(11, (Action.RESUME,), 60),
         ):
-            peer.send(order)
+            job.dispatcher.board.tell([peer], order, generation=1)
         await waiting
         await job.until(lambda: len(replies) > 1)
         assert (replies, job.calls["rebuild"]) == ([10, 10], 1)
@@ -193,9 +193,9 @@ async def test_bad_replica_declarations(tmp_path, groups):
             job.ranks[0].processor.start(groups)
 
 
-def test_every_situation_of_the_reference_is_here_or_waits_for_a_feature():
+def test_every_situation_of_the_reference_is_tested():
     path = ROOT.parent / "shared" / "reference" / "mindio-scenarios.json"
     if not path.exists():
         pytest.skip("the reference's list is not beside the checkout")
     names = {scenario["id"] for scenario in json.loads(path.read_text())["scenarios"]}
-    assert {name for name in names if not name.startswith(WAITING)} <= SCENARIOS.keys() | UNIT_TESTS | IN_TEST_ENGINE
+    assert names <= SCENARIOS.keys() | UNIT_TESTS | IN_TEST_ENGINE | IN_TEST_BACKUPS

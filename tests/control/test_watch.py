@@ -3,8 +3,8 @@
 import pytest
 from cluster import Cluster
 
-from ttp.core.events import Pulse, Tick
-from ttp.core.messages import Goodbye, Traced, Wait
+from ttp.core.events import FromNode, Pulse, Tick
+from ttp.core.messages import Goodbye, Heartbeat, LauncherHello, Traced, Wait
 from ttp.core.words import name_ranks
 
 
@@ -45,12 +45,14 @@ def test_all_ranks_falling_silent_is_a_pause_even_in_a_collective(controller_too
 def test_a_rank_that_only_pings_or_that_gdb_has_stopped_is_left_alone():
     cluster = Cluster()
     cluster.silent = {1, 2}
-    cluster.handle(Traced((2,), True))
+    cluster.handle(LauncherHello(4, host="a", token=1))
+    cluster.handle(FromNode("a", Traced((2,), True)))
     for _ in range(30):
         cluster.handle(Pulse(1, 0))
+        cluster.handle(FromNode("a", Heartbeat(0)))
         cluster.wait(1)
     assert replaced(cluster) == []
-    cluster.handle(Traced((2,), False))
+    cluster.handle(FromNode("a", Traced((2,), False)))
     cluster.wait(5)
     assert replaced(cluster) == [1, 2]
 

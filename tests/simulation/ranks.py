@@ -16,6 +16,7 @@ from ttp.core.messages import (
     Reply,
     Wait,
 )
+from ttp.core.replicas import declare
 from ttp.errors import FaultKind
 
 GOOD, TORN, GARBLED = "good", "torn", "garbled"
@@ -143,7 +144,9 @@ class Process:
         yield from self.obey()
 
     def declare(self):
-        self.send(Ready((self.world.group,), can_reload=True, can_shrink=self.world.can_shrink), self.generation)
+        self.send(
+            Ready((declare(self.world.group),), can_reload=True, can_shrink=self.world.can_shrink), self.generation
+        )
 
     def between_steps(self):
         def held():

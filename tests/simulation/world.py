@@ -20,7 +20,6 @@ from ttp.core.messages import (
     Fault,
     Heartbeat,
     Hello,
-    LauncherHello,
     Lost,
     Outcome,
     Promote,
@@ -94,7 +93,7 @@ class World:
     def run(self):
         for rank in range(self.size):
             self.current[rank] = self.start(rank, 0)
-        self.handle(LauncherHello(self.size, (), spares=self.rng.choice([0, 1])))
+        self.job.state.spares = self.rng.choice([0, 1])
         self.operators.plan()
         kinds = HARMLESS if self.harmless else HARMLESS | HARMFUL
         time_s = self.rng.choice([0, 0.3, 0.6])

@@ -7,8 +7,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-import grpc
+from typing import Any
 
 from ttp.agent.linux import describe_exit
 from ttp.agent.pool import Pool, Worker
@@ -18,20 +17,21 @@ from ttp.core.messages import (
     PREEMPTING,
     Absent,
     Evict,
-    LauncherHello,
+    Heartbeat,
     Lost,
+    NodeReady,
     Notice,
     Outcome,
     Promote,
     Refusal,
+    Release,
     Replace,
+    Roll,
     StopRequest,
     Traced,
 )
-from ttp.errors import ControllerLost, TtpError, UsageError
-from ttp.storage.run_dir import RunDir
-from ttp.wire.channel import CLIENT_OPTIONS, CONNECT_TIMEOUT_S, LAUNCHER_METHOD, Identity, unreachable
-from ttp.wire.codec import Envelope, decode, encode
+from ttp.errors import TtpError
+from ttp.wire.uplink import Listener, Uplink
 
 _EXIT_GRACE_S = 10  # for ranks to run their own exit code once the state is saved
 _TERMINATION_S = 30  # for them to act on a signal after that, as under torchrun
@@ -39,61 +39,58 @@ _TRACER_POLL_S = 0.5
 
 
 class Launcher:
-    def __init__(self, spec: NodeSpec, pool: Pool, say: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, spec: NodeSpec, pool: Pool, link: Uplink, say: Callable[[str, str], None], environment: dict[str, str]
+    ) -> None:
         self.interrupted = False
-        self._spec, self._pool, self._say = spec, pool, say
-        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self.released = False  # so the job goes on elsewhere
+        self._spec, self._pool, self._link, self._say, self._extra_environment = spec, pool, link, say, environment
+        self._inbox: asyncio.Queue[object] = asyncio.Queue()
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._quiet = asyncio.Event()
+        self._quiet, self._begun = asyncio.Event(), asyncio.Event()
         self._absent: set[int] = set()
         self._failed: list[Worker] = []
+        self._newest: dict[int, int] = {}  # by rank: the last incarnation that was started here
+        self._exits: dict[tuple[int, int], Lost] = {}  # that the controller may not have heard of
         self._stop_signal = signal.SIGTERM
         self._abandoned = False  # by the controller
         self._hurry = asyncio.Event()
         pool.on_exit = self._on_exit
 
-    async def run(self, controller: str, signals: Sequence[signal.Signals]) -> Outcome:
-        spec = self._spec
-        credentials = RunDir(spec.run_dir).credentials
-        identity = Identity.load(credentials, "processor")
-        async with grpc.aio.secure_channel(controller, identity.for_client(), CLIENT_OPTIONS) as channel:
-            try:
-                await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
-            except TimeoutError:
-                raise unreachable(controller, credentials) from None
-            call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(LAUNCHER_METHOD)()
-            await call.write(
-                encode(Envelope(LauncherHello(spec.world_size, tuple(range(spec.world_size)), spec.spares)))
+    async def run(self, signals: Sequence[signal.Signals]) -> Outcome:
+        loop = asyncio.get_running_loop()
+        for number in signals:
+            loop.add_signal_handler(number, self._on_signal, number)
+        if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+            loop.add_signal_handler(signal.SIGTSTP, self._suspend)
+        self._link.listen(
+            Listener(
+                receive=lambda envelope: _post(loop, self._inbox.put_nowait, envelope.body),
+                beat=lambda: (Heartbeat(0), 0),
+                on_absence=lambda absent: _post(loop, self._on_absence, absent),
             )
-            answer = await _read(call)
-            if answer is None:
-                raise ControllerLost("the controller closed the connection. See its log for the reason.")
-            if isinstance(answer, Refusal):
-                raise UsageError(answer.reason)
-            for number in signals:
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
-                asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
-            environment = {"TTP_CONTROLLER": controller}
-            work = (
-                self._write(call),
-                self._obey(call, environment),
-                self._populate(environment),
-                self._watch_tracers(),
-            )
-            tasks = [asyncio.create_task(job) for job in work]
-            for task in tasks:
-                task.add_done_callback(self._check)
-            outcome = await self._outcome
-            for task in tasks:
-                task.cancel()
+        )
+        self._link.send(NodeReady())
+        tasks = [asyncio.create_task(job) for job in (self._obey(), self._keep_spares(), self._watch_tracers())]
+        for task in tasks:
+            task.add_done_callback(self._check)
+        outcome = await self._outcome
+        for task in tasks:
+            task.cancel()
         return await self._wind_down(outcome)
 
-    async def _populate(self, environment: dict[str, str]) -> None:
-        for rank in range(self._spec.world_size):
-            await self._pool.start(rank, 0, environment)
-        self._quiet.set()
-        await self._pool.keep_spares(environment, self._quiet)
+    def _environment(self) -> dict[str, str]:
+        return {"TTP_CONTROLLER": ",".join(self._link.controllers), **self._extra_environment}
+
+    async def _keep_spares(self) -> None:
+        try:
+            await asyncio.wait_for(self._begun.wait(), self._spec.join_timeout_s)
+        except TimeoutError:
+            raise TtpError(
+                f"not all nodes came within {self._spec.join_timeout_s:g} s. Start `ttp run` on each, "
+                "or raise --rdzv-conf join_timeout."
+            ) from None
+        await self._pool.keep_spares(self._environment, self._quiet)
 
     async def _watch_tracers(self) -> None:
         """A rank that gdb has stopped cannot say so itself."""
@@ -103,7 +100,7 @@ class Launcher:
             traced = self._pool.traced_ranks()
             for ranks, now in ((traced, True), (known - traced, False)):
                 if ranks:
-                    self._send(Traced(tuple(ranks), now))
+                    self._link.send(Traced(tuple(ranks), now))
             known = traced
 
     def _suspend(self) -> None:
@@ -112,20 +109,17 @@ class Launcher:
         os.kill(os.getpid(), signal.SIGSTOP)
         self._pool.signal_ranks(signal.SIGCONT)
 
-    def _send(self, body: object) -> None:
-        self._outbox.put_nowait(encode(Envelope(body)))
-
-    async def _write(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
-        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-            while data := await self._outbox.get():
-                await call.write(data)
-
-    async def _obey(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]", environment: dict[str, str]) -> None:
-        while body := await _read(call):
-            match body:
-                case Replace(rank, incarnation, beside):
+    async def _obey(self) -> None:
+        while True:
+            match body := await self._inbox.get():
+                case Replace(rank, _, beside, node) if node != self._link.welcome.node:
+                    if not beside:
+                        self._pool.vacate(rank)
+                case Replace():
                     self._quiet.clear()
-                    await self._pool.start(rank, incarnation, environment, beside=beside)
+                    await self._start(body)
+                case Roll(processes):
+                    await self._answer_roll(processes)
                 case Promote(rank, incarnation):
                     self._pool.promote(rank, incarnation)
                 case Evict(rank, incarnation, gently):
@@ -136,13 +130,45 @@ class Launcher:
                     self._say(text, details)
                     self._quiet.set()
                     self._failed.clear()
+                case Release():
+                    self.released = True
+                    self._end(Outcome("this node was told to stop", requeue=self._stop_signal in PREEMPTING))
+                case Refusal(reason):
+                    self._end(Outcome(reason))
                 case Outcome():
                     self._end(body)
-                    return
-        self._abandoned = True
-        self._say("lost the controller; the job goes on unprotected", "")
-        await self._pool.ranks_ended()
-        self._end(Outcome())
+
+    async def _start(self, order: Replace) -> None:
+        if order.incarnation > self._newest.get(order.rank, -1):
+            self._newest[order.rank] = order.incarnation
+            await self._pool.start(order, self._environment())
+
+    async def _answer_roll(self, processes: Sequence[Replace]) -> None:
+        wanted = {(each.rank, each.incarnation) for each in processes}
+        self._pool.keep_only(wanted)
+        self._exits = {key: lost for key, lost in self._exits.items() if key in wanted}
+        for lost in self._exits.values():
+            self._link.send(lost)
+        for order in sorted(processes, key=lambda each: each.incarnation):
+            if not order.beside:
+                self._pool.promote(order.rank, order.incarnation)
+            await self._start(order)
+        self._begun.set()
+        self._quiet.set()
+
+    def _on_absence(self, absent: bool) -> None:
+        self._abandoned = absent
+        if absent:
+            seconds = self._link.welcome.controller_timeout_s
+            self._say(f"there has been no controller for {seconds:g} s; the job goes on unprotected", "")
+            self._judge_alone()
+
+    def _judge_alone(self) -> None:
+        workers = self._pool.ranks.values()
+        if failed := next((worker for worker in self._failed if worker in workers), None):
+            self._end(Outcome(f"rank {failed.rank} {describe_exit(failed.exit_code or 0)}, with no controller"))
+        elif all(worker.exit_code is not None for worker in workers):
+            self._end(Outcome("" if workers else "the job's controller is gone"))
 
     def _check(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
@@ -158,11 +184,12 @@ class Launcher:
     def _on_exit(self, worker: Worker) -> None:
         assert worker.rank is not None and worker.exit_code is not None
         lost = Lost(worker.rank, worker.incarnation, describe_exit(worker.exit_code), worker.exit_code)
-        self._send(lost)
+        self._link.send(lost)
+        self._exits[lost.rank, lost.incarnation] = lost
         if worker.exit_code and worker is self._pool.ranks.get(worker.rank) and worker.rank not in self._absent:
             self._failed.append(worker)
-            if self._abandoned:
-                self._end(Outcome(f"rank {lost.rank} {lost.cause}"))
+        if self._abandoned:
+            self._judge_alone()
 
     def _on_signal(self, number: signal.Signals) -> None:
         reason, preempting = f"the launcher received {number.name}", number in PREEMPTING
@@ -174,9 +201,11 @@ class Launcher:
             self._end(Outcome(reason, requeue=preempting))
             return
         self.interrupted, self._stop_signal = True, number
-        self._say(f"{number.name}: saving and stopping; Ctrl-C now stops at once", "")
+        many = self._spec.world_size > self._spec.ranks or not self._pool.ranks
+        plan = "leaving the job, which is saved if it cannot go on" if many and preempting else "saving and stopping"
+        self._say(f"{number.name}: {plan}; Ctrl-C now stops at once", "")
         self._pool.signal_ranks(signal.SIGCONT)  # A paused job could not save.
-        self._send(StopRequest(reason, number * preempting))
+        self._link.send(StopRequest(reason, number * preempting))
         if (limit_s := self._spec.shutdown_timeout_s) is not None:
             late = Outcome(f"{reason}; nothing was saved within {limit_s:g} s (--shutdown-timeout)", requeue=preempting)
             asyncio.get_running_loop().call_later(limit_s, self._give_up, late)
@@ -199,7 +228,7 @@ class Launcher:
                 elif code and not culprit:
                     culprit, outcome = worker, Outcome(f"rank {worker.rank} {describe_exit(code)}")
         else:
-            if outcome.saved_step is not None:
+            if outcome.saved_step is not None or self.released:
                 await self._wait_for_ranks(_EXIT_GRACE_S)
             self._pool.signal_ranks(self._stop_signal)
             await self._wait_for_ranks(self._spec.shutdown_timeout_s or _TERMINATION_S)
@@ -224,10 +253,6 @@ class Launcher:
             wait.cancel()
 
 
-async def _read(call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> object:
-    """None when the stream has ended."""
-    try:
-        data = await call.read()
-    except grpc.RpcError:
-        return None
-    return decode(data).body if isinstance(data, bytes) else None
+def _post(loop: asyncio.AbstractEventLoop, function: Callable[[Any], object], argument: object) -> None:
+    with contextlib.suppress(RuntimeError):  # The launcher has ended.
+        loop.call_soon_threadsafe(function, argument)

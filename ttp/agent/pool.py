@@ -9,12 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ttp.agent import linux
 from ttp.agent.output import Pump
 from ttp.agent.spec import NodeSpec
+from ttp.core.messages import Replace
 from ttp.errors import TtpError
 
 
@@ -47,9 +48,10 @@ class Pool:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._start_template()
 
-    async def start(self, rank: int, incarnation: int, environment: dict[str, str], *, beside: bool = False) -> None:
-        if not beside and rank in self.ranks:
-            self.evict(rank, self.ranks[rank].incarnation)
+    async def start(self, order: Replace, environment: dict[str, str]) -> None:
+        rank, incarnation, beside = order.rank, order.incarnation, order.beside
+        if not beside:
+            self.vacate(rank)
         worker = self._spares.pop(0) if self._spares else await self._fork()
         if linux.is_stopped(worker.pid):
             linux.signal_group(worker.pid, signal.SIGCONT)
@@ -59,18 +61,31 @@ class Pool:
         self._changed.set()
         spec = self._spec
         spec.error_file(rank).unlink(missing_ok=True)
-        worker.tell(environment | spec.rank_environment(rank, incarnation), start=True)
+        worker.tell(environment | spec.rank_environment(rank, incarnation, order.master), start=True)
         worker.socket.close()
         for stream, pipe in enumerate(worker.pipes, start=1):
-            self._pumps.append(Pump(pipe, spec.log_file(rank), stream, spec.console.prefix(spec.role, rank, stream)))
+            prefix = spec.console.prefix(spec.role, rank % spec.ranks, stream)
+            self._pumps.append(Pump(pipe, spec.log_file(rank), stream, prefix))
             self._pumps[-1].start()
         self._pumps = [pump for pump in self._pumps if pump.is_alive()]
         if worker.exit_code is not None:
             self.on_exit(worker)
 
+    def vacate(self, rank: int) -> None:
+        if worker := self.ranks.pop(rank, None):
+            self.evict(rank, worker.incarnation)
+
+    def keep_only(self, processes: Collection[tuple[int, int]]) -> None:
+        """By rank and incarnation."""
+        self.ranks = {rank: each for rank, each in self.ranks.items() if (rank, each.incarnation) in processes}
+        for worker in self._live.values():
+            if worker.rank is not None and (worker.rank, worker.incarnation) not in processes:
+                linux.signal_group(worker.pid)
+
     def promote(self, rank: int, incarnation: int) -> None:
         """The process may be one that was started elsewhere."""
-        self.ranks.pop(rank, None)
+        if rank in self.ranks and self.ranks[rank].incarnation != incarnation:
+            del self.ranks[rank]
         if worker := self._find(rank, incarnation):
             self.ranks[rank] = worker
 
@@ -88,14 +103,14 @@ class Pool:
     def traced_ranks(self) -> set[int]:
         return {rank for rank, worker in self.ranks.items() if worker.exit_code is None and linux.is_traced(worker.pid)}
 
-    async def keep_spares(self, environment: dict[str, str], quiet: asyncio.Event) -> None:
+    async def keep_spares(self, environment: Callable[[], dict[str, str]], quiet: asyncio.Event) -> None:
         """Forks only while `quiet` is set, as it would take processor time from a recovery."""
         while True:
             await quiet.wait()
             if len(self._spares) < self._spec.spares:
                 spare = await self._fork()
                 if spare.exit_code is None:
-                    spare.tell(environment, start=False)
+                    spare.tell(environment(), start=False)
                     self._spares.append(spare)
                 else:
                     self._discard(spare)

@@ -33,15 +33,19 @@ class Console:
 @dataclass(frozen=True)
 class NodeSpec:
     program: Program
-    world_size: int
+    ranks: int  # on this node
     run_dir: Path
     log_dir: Path
     spares: int = 1
     console: Console = field(default_factory=Console)
     role: str = "default"
     run_id: str = "none"
-    master_addr: str = "127.0.0.1"
-    master_port: int = 29500
+    world_size: int = 0  # until the controller has said, if the number of nodes is open
+    node_rank: int | None = None
+    local_host: str = "127.0.0.1"
+    master: str = ""  # MASTER_ADDR and MASTER_PORT, should this node get rank 0
+    join_timeout_s: float = 600
+    relay: bool | None = None  # None for only in a large job
     max_restarts: int = 0
     restart_count: int = 0
     shutdown_timeout_s: float | None = None
@@ -55,30 +59,33 @@ class NodeSpec:
         return self.log_dir / f"rank-{rank}.error.json"
 
     def shared_environment(self) -> dict[str, str]:
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1} | ({"OMP_NUM_THREADS": 1} if self.world_size > 1 else {})
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1} | ({"OMP_NUM_THREADS": 1} if self.ranks > 1 else {})
         fixed = {
             "WORLD_SIZE": self.world_size,
-            "LOCAL_WORLD_SIZE": self.world_size,
+            "LOCAL_WORLD_SIZE": self.ranks,
             "ROLE_WORLD_SIZE": self.world_size,
-            "GROUP_RANK": 0,
-            "GROUP_WORLD_SIZE": 1,
+            "GROUP_WORLD_SIZE": self.world_size // self.ranks,
             "ROLE_NAME": self.role,
-            "MASTER_ADDR": self.master_addr,
-            "MASTER_PORT": self.master_port,
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_RESTART_COUNT": self.restart_count,
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "TTP_RUN_DIR": self.run_dir,
+            "TTP_LOCAL_ADDR": self.local_host,
         }
         if self.injections:
             fixed["TTP_INJECT"] = ";".join(self.injections)
         fixed["TTP_STARTED"] = self.started
         return {name: str(value) for name, value in (defaults | dict(os.environ) | fixed).items()}
 
-    def rank_environment(self, rank: int, incarnation: int) -> dict[str, str]:
-        values = (rank, rank, rank, incarnation, self.error_file(rank))
+    def rank_environment(self, rank: int, incarnation: int, master: str) -> dict[str, str]:
+        host, _, port = master.rpartition(":")
+        node, local = divmod(rank, self.ranks)
+        values = (rank, local, rank, node, host, port, incarnation, self.error_file(rank))
         return dict(zip(RANK_VARIABLES, map(str, values), strict=True))
 
 
-RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK", "TTP_INCARNATION", "TORCHELASTIC_ERROR_FILE")
+RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"),
+    *("TTP_INCARNATION", "TORCHELASTIC_ERROR_FILE"),
+)

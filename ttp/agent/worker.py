@@ -74,7 +74,7 @@ def _warm_up() -> None:
     """If the program uses ttp, an idle spare can get the TLS handshake out of the way."""
     if environment := sys.modules.get("ttp.processor.environment"):
         with contextlib.suppress(TtpError):  # A real problem will be met again.
-            environment.channel()
+            environment.warm_up()
 
 
 def _record_error(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

@@ -42,7 +42,7 @@ def addressing(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--controller", envvar="TTP_CONTROLLER", metavar="HOST:PORT", help="Its controller, if not that of DIR."
     )
-    @click.option("--credentials", type=Path, metavar="DIR", help="A copy of the run directory's credentials/.")
+    @click.option("--credentials", type=Path, metavar="DIR", help="Certificates, if not those of DIR.")
     @click.option(
         "--timeout", type=click.FloatRange(0, 1e7, min_open=True), metavar="SECONDS", help="How long to wait."
     )
@@ -50,7 +50,7 @@ def addressing(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
         target = Target(**{field.name: options.pop(field.name) for field in dataclasses.fields(Target)})
-        if not (target.run_dir or (target.controller and target.credentials)):
+        if not (target.run_dir or target.controller):
             raise click.UsageError("no job was named. Give --run-dir, or --controller and --credentials.")
         with _reporting_failure(as_json=target.as_json):
             if target.run_dir and not target.run_dir.is_dir():
@@ -72,5 +72,5 @@ def _reporting_failure(*, as_json: bool) -> Iterator[None]:
         if as_json:
             show_json({"ok": False, "error": str(error)})
         failure = click.ClickException(printable(str(error)))
-        failure.exit_code = _EXIT_CODES[type(error)]  # type: ignore[misc]
+        failure.exit_code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))  # type: ignore[misc]
         raise failure from None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,6 +12,8 @@ from ttp.cli.terminal import reporting_errors, say, show_failure, show_stop
 from ttp.controller.server import serve
 from ttp.controller.settings import Settings, load_settings
 from ttp.core.messages import PREEMPTING, Outcome, StopRequest
+from ttp.errors import ControllerLost
+from ttp.wire.channel import CONNECT_TIMEOUT_S
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,6 +28,9 @@ def main(config: Path | None, **flags: str | None) -> None:
     with reporting_errors():
         settings = load_settings(config, **flags)
         outcome = asyncio.run(_run(settings))
+    if outcome is None:
+        say("this controller has left the job")
+        return
     if outcome.failure:
         raise SystemExit(show_failure(outcome, settings.run_dir))
     show_stop(outcome, settings.run_dir) if outcome.stopped else say("the job finished")
@@ -32,21 +38,51 @@ def main(config: Path | None, **flags: str | None) -> None:
 
 for _name, _field in Settings.model_fields.items():
     _default = ",".join(_field.default) if isinstance(_field.default, tuple) else _field.default
-    _note = "  [required]" if _field.is_required() else "" if _default is None else f"  [default: {_default}]"
+    _note = (
+        "  [required]"
+        if _field.is_required()
+        else ""
+        if _default in (None, 0) and _default is not False
+        else f"  [default: {_default}]"
+    )
     _help = f"{_field.description}{_note}"
     main.params.append(click.Option([f"--{_name.replace('_', '-')}"], metavar="VALUE", help=_help))
 
 
-async def _run(settings: Settings) -> Outcome:
+async def _run(settings: Settings) -> Outcome | None:
+    """None if it has left the job to other controllers."""
     async with serve(settings) as controller:
-        dispatcher, loop = controller.dispatcher, asyncio.get_running_loop()
+        dispatcher, loop, leaving = controller.dispatcher, asyncio.get_running_loop(), asyncio.Event()
 
         def on_signal(number: signal.Signals) -> None:
             if number is signal.SIGINT:
                 loop.remove_signal_handler(number)  # A second one ends the process.
-            dispatcher.handle(StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING)))
+            seat = dispatcher.seat
+            if seat.job:
+                dispatcher.handle(
+                    StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING))
+                )
+            else:
+                leaving.set()
 
         for number in (signal.SIGINT, *PREEMPTING):
             loop.add_signal_handler(number, on_signal, number)
         say(f"listening on {controller.address}; metrics at http://{controller.metrics_address}/metrics")
-        return await dispatcher.outcome
+
+        async def leave() -> None:
+            await leaving.wait()
+            await controller.retire()
+
+        async def enlist() -> None:
+            await asyncio.sleep(CONNECT_TIMEOUT_S)
+            if settings.backup_of and not dispatcher.seat.council.knows_of_leader:
+                raise ControllerLost(
+                    f"no controller answered at {settings.backup_of} within {CONNECT_TIMEOUT_S} s. Check that it runs "
+                    f"there with the same credentials, and can reach {controller.address}. "
+                    + dispatcher.colleagues.problem
+                )
+            await asyncio.Event().wait()
+
+        ends: list[asyncio.Future[Any]] = [dispatcher.outcome, *map(asyncio.create_task, (leave(), enlist()))]
+        done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        return dispatcher.outcome.result() if dispatcher.outcome.done() else done.pop().result()

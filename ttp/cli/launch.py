@@ -1,4 +1,4 @@
-"""Puts a launcher and its controller together, for `ttp run`."""
+"""Runs the job's attempts on this node, for `ttp run`."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,19 @@ from pathlib import Path
 
 from ttp.agent.pool import Pool
 from ttp.agent.spec import NodeSpec
+from ttp.cli.meeting import Meeting
 from ttp.cli.terminal import say, show_failure, show_stop
+from ttp.core.messages import REQUEUE_EXIT_CODE
 from ttp.errors import UsageError
+
+_RELAY_ABOVE = 1024  # ranks
 
 
 def launch(
     spec: NodeSpec,
     signals: Sequence[signal.Signals],
-    controller: str | None,
+    meeting: Meeting,
+    last_call_s: float,
     config: Path | None,
     flags: Mapping[str, str | None],
 ) -> int:
@@ -24,28 +29,36 @@ def launch(
 
     async def attempt(spec: NodeSpec) -> int | None:
         async with contextlib.AsyncExitStack() as stack:
-            pool = Pool(spec)
-            stack.push_async_callback(pool.close)
+            pool = Pool(spec) if spec.world_size else None
+            if pool:
+                stack.push_async_callback(pool.close)
             # Imported while the template process does the program's own imports.
             from ttp.agent.launcher import Launcher
-            from ttp.controller.server import serve
-            from ttp.controller.settings import load_settings
-            from ttp.wire.channel import split_address
+            from ttp.agent.relay import relaying
+            from ttp.cli.joining import join
 
-            address = controller
-            if address is None:
-                settings = load_settings(config, run_dir=spec.run_dir, world_size=spec.world_size, **flags)
-                address = (await stack.enter_async_context(serve(settings))).address
-            split_address(address)
+            node = await stack.enter_async_context(join(spec, meeting, last_call_s, config, flags))
+            spec = replace(spec, world_size=node.link.welcome.world_size)
+            if pool is None:
+                pool = Pool(spec)
+                stack.push_async_callback(pool.close)
             try:
                 spec.log_dir.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise UsageError(f"cannot use {spec.log_dir}: {error.strerror}. Give a writable --log-dir.") from None
-            say(f"run directory {spec.run_dir}")
+            say(f"run directory {spec.run_dir}" + f"; this is node {node.link.welcome.node}" * bool(meeting.endpoint))
             for injection in spec.injections:
                 say(f"FAULT INJECTION IS ON: {injection}")
-            launcher = Launcher(spec, pool, say)
-            outcome = await launcher.run(address, signals)
+            environment = {}
+            if spec.world_size > _RELAY_ABOVE if spec.relay is None else spec.relay:
+                environment = await stack.enter_async_context(relaying(node.credentials, node.link.welcome.heartbeat_s))
+            launcher = Launcher(spec, pool, node.link, say, environment)
+            outcome = await launcher.run(signals)
+            if launcher.released and node.controller:
+                await node.controller.retire()
+        if launcher.released:
+            say("this node has left the job, which goes on")
+            return REQUEUE_EXIT_CODE if outcome.requeue else 1
         if not outcome.failure:
             show_stop(outcome, spec.run_dir)
             return 0

@@ -2,6 +2,7 @@
 
 import click
 
+from ttp.cli.certs import certs
 from ttp.cli.chaos import chaos
 from ttp.cli.demo import demo
 from ttp.cli.reports import incidents, status
@@ -15,5 +16,5 @@ def main() -> None:
     """Fault tolerance for distributed training."""
 
 
-for _command in (run, demo, chaos, status, incidents, pause, resume, save, stop, drain, grow, strategy):
+for _command in (run, demo, chaos, status, incidents, pause, resume, save, stop, drain, grow, strategy, certs):
     main.add_command(_command)

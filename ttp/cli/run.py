@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import time
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -12,14 +11,39 @@ from pathlib import Path
 import click
 
 from ttp.agent.spec import Console, NodeSpec, Program
+from ttp.cli.meeting import Meeting
 from ttp.cli.terminal import reporting_errors
-from ttp.cli.torchrun_flags import flag, other_flags, process_count, rank_set, signal_list, stream_masks
+from ttp.cli.torchrun_flags import (
+    flag,
+    node_range,
+    other_flags,
+    process_count,
+    rank_set,
+    rendezvous_times,
+    signal_list,
+    stream_masks,
+)
+from ttp.core.roster import MAX_WORLD_SIZE
 from ttp.core.strategies import STRATEGY_NAMES
 from ttp.faults.spec import parse
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
 @flag("nproc-per-node", default="1", callback=process_count, help="Ranks: a number, auto, cpu or gpu.")
+@flag("nnodes", default="1", callback=node_range, metavar="N|MIN:MAX", help="Nodes that train. More wait as spares.")
+@flag("rdzv-endpoint", default="", metavar="HOST:PORT", help="Where the nodes meet: one of them, or a ttp-controller.")
+@flag("node-rank", type=click.IntRange(0, MAX_WORLD_SIZE), help="This node's place.", show_default="by arrival")
+@flag("local-addr", metavar="HOST", help="This node's address.", show_default="that which routes to the controller")
+@click.option("--interface", envvar="TTP_INTERFACE", metavar="NAME", help="Use this interface's address.")
+@click.option("--backups", metavar="N", help="Backup controllers to keep on other nodes.", show_default="2")
+@click.option(
+    "--relay/--no-relay",
+    default=None,
+    help="Carry this node's ranks on one stream to the controller.",
+    show_default="above 1,024 ranks",
+)
+@flag("rdzv-conf", default="", callback=rendezvous_times, help="join_timeout=600,last_call_timeout=30")
+@flag("standalone", is_flag=True, hidden=True)
 @click.option(
     "--run-dir",
     type=Path,
@@ -72,8 +96,8 @@ from ttp.faults.spec import parse
 @flag("local-ranks-filter", callback=rank_set, metavar="LIST", help="Show only these ranks' output.")
 @flag("role", default="default", help="Sets ROLE_NAME.")
 @flag("rdzv-id", default="none", help="Sets TORCHELASTIC_RUN_ID.")
-@flag("master-addr", default="127.0.0.1", help="Sets MASTER_ADDR.")
-@flag("master-port", type=click.IntRange(0, 65535), help="Sets MASTER_PORT.", show_default="a free port")
+@flag("master-addr", default="127.0.0.1", help="Sets MASTER_ADDR; with several nodes, it is where they meet.")
+@flag("master-port", type=click.IntRange(0, 65535), help="Likewise.", show_default="a free port; 29500 for several")
 @flag(
     "signals-to-handle",
     default="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
@@ -89,6 +113,14 @@ from ttp.faults.spec import parse
 def run(
     *,
     nproc_per_node: int,
+    nnodes: tuple[int, int],
+    rdzv_endpoint: str,
+    node_rank: int | None,
+    local_addr: str | None,
+    interface: str | None,
+    relay: bool | None,
+    rdzv_conf: dict[str, float],
+    standalone: bool,
     run_dir: Path | None,
     spares: int,
     inject: tuple[str, ...],
@@ -113,7 +145,7 @@ def run(
 ) -> None:
     """Run a training script on this node, in place of torchrun.
 
-    torchrun's rendezvous flags are accepted, and have no effect on one node.
+    For several nodes, run the same command on each, with --nnodes, --rdzv-endpoint and a shared --run-dir.
     """
     program = _program(script, arguments, module=module, no_python=no_python)
     if controller and not run_dir:
@@ -123,7 +155,19 @@ def run(
         raise click.UsageError(
             f"--{given[0].replace('_', '-')} needs ttp run's own controller. Drop it, or --controller."
         )
+    if nnodes[1] * nproc_per_node > MAX_WORLD_SIZE:
+        raise click.UsageError(f"a job may have {MAX_WORLD_SIZE} ranks. Lower --nnodes or --nproc-per-node.")
+    if standalone and nnodes[1] > 1:
+        raise click.UsageError("--standalone is for one node. Drop it, or --nnodes.")
+    if nnodes[1] > 1 and not run_dir:
+        raise click.UsageError(
+            "the nodes must share their checkpoints. Give all one --run-dir on a shared file system."
+        )
     with reporting_errors():
+        endpoint = "" if standalone or not run_dir else rdzv_endpoint
+        meeting = Meeting.plan(nnodes, node_rank, controller, endpoint, (master_addr, master_port))
+        local_host = meeting.local_host(local_addr, interface)
+        master = meeting.master(local_host, master_addr, master_port)
         injections = tuple(each.text for text in (os.environ.get("TTP_INJECT", ""), *inject) for each in parse(text))
     run_dir = (run_dir or Path("ttp-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")).absolute()
     masks = stream_masks(redirects, nproc_per_node, "--redirects"), stream_masks(tee, nproc_per_node, "--tee")
@@ -136,8 +180,12 @@ def run(
         console=Console(*masks, local_ranks_filter),
         role=role,
         run_id=rdzv_id,
-        master_addr=master_addr,
-        master_port=_free_port(master_port or 0),
+        world_size=nnodes[1] * nproc_per_node * (nnodes[0] == nnodes[1]),
+        node_rank=node_rank,
+        local_host=local_host,
+        master=master,
+        join_timeout_s=rdzv_conf["join_timeout"],
+        relay=relay,
         max_restarts=max_restarts,
         shutdown_timeout_s=shutdown_timeout,
         injections=injections,
@@ -146,7 +194,7 @@ def run(
     from ttp.cli.launch import launch
 
     with reporting_errors():
-        raise SystemExit(launch(spec, signals_to_handle, controller, config, settings))
+        raise SystemExit(launch(spec, signals_to_handle, meeting, rdzv_conf["last_call_timeout"], config, settings))
 
 
 def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python: bool) -> Program:
@@ -164,13 +212,3 @@ def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python
     if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
         raise click.UsageError(f"there is no script {script}. Check the path, or use -m to run a module.")
     return Program("script", script, arguments)
-
-
-def _free_port(port: int) -> int:
-    try:
-        with socket.create_server(("127.0.0.1", port)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        raise click.UsageError(
-            f"cannot use port {port}: {os.strerror(error.errno or 0)}. Leave --master-port out to take a free one."
-        ) from None

@@ -37,9 +37,8 @@ def printable(text: str) -> str:
 
 
 def _show_how_to_resume(run_dir: Path) -> None:
-    directory = RunDir(run_dir).checkpoints
-    if saved := checkpoints.steps(directory):
-        say(f"the newest checkpoint is {checkpoints.final_path(directory, saved[-1])}")
+    if saved := checkpoints.last_published(RunDir(run_dir).checkpoints):
+        say(f"the newest checkpoint is {saved}")
         say(f"to resume, run again with --run-dir {run_dir}")
 
 

@@ -12,12 +12,9 @@ from ttp.core.roster import MAX_WORLD_SIZE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# One node needs no rendezvous, exits are seen at once, and workers always fork.
+# The controller is the rendezvous, exits are seen at once, and workers always fork.
 _WITHOUT_EFFECT = (
     "rdzv-backend",
-    "rdzv-endpoint",
-    "rdzv-conf",
-    "local-addr",
     "monitor-interval",
     "start-method",
     "event-log-handler",
@@ -47,13 +44,10 @@ def flag(name: str, *short: str, **settings: Any) -> Callable[[Command], Command
 def other_flags(command: Command) -> Command:
     for name in _WITHOUT_EFFECT:
         command = flag(name, hidden=True, expose_value=False)(command)
-    for name in ("standalone", "run-path"):
-        command = flag(name, hidden=True, expose_value=False, is_flag=True)(command)
+    command = flag("run-path", hidden=True, expose_value=False, is_flag=True)(command)
     for name in _UNSUPPORTED:
         is_flag = name == "virtual-local-rank"
         command = flag(name, hidden=True, expose_value=False, is_flag=is_flag, callback=_refuse)(command)
-    for name in ("nnodes", "node-rank"):
-        command = flag(name, hidden=True, expose_value=False, callback=_one_node)(command)
     return command
 
 
@@ -63,9 +57,23 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
         raise click.UsageError(f"ttp run does not support --{name}. Leave it out, and {_UNSUPPORTED[name]}.")
 
 
-def _one_node(context: click.Context, option: click.Parameter, value: str | None) -> None:
-    if value not in ((None, "1", "1:1") if option.name == "nnodes" else (None, "0")):
-        raise click.BadParameter(f"ttp run launches one node, so {value!r} is not supported. Leave the flag out.")
+def node_range(context: click.Context, option: click.Parameter, value: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", value)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise click.BadParameter(f"{value!r} is no number of nodes. Write it as 4, or as MIN:MAX such as 2:4.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def rendezvous_times(context: click.Context, option: click.Parameter, value: str) -> dict[str, float]:
+    """Its other keys are for torchrun's own backends."""
+    times = {"join_timeout": 600.0, "last_call_timeout": 30.0}
+    for key, _, text in (pair.strip().partition("=") for pair in value.split(",")):
+        key = "join_timeout" if key == "timeout" else key
+        if key in times and not re.fullmatch(r"[0-9]{1,7}(\.[0-9]+)?", text):
+            raise click.BadParameter(f"{key} is {text!r}. Give it in seconds, as in {key}=600.")
+        if key in times:
+            times[key] = float(text)
+    return times
 
 
 def process_count(context: click.Context, option: click.Parameter, value: str) -> int:

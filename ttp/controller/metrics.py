@@ -3,25 +3,33 @@
 import contextlib
 import threading
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ttp.core.incident import IncidentReport
-from ttp.core.machine import Job, Stage
+from ttp.core.machine import Stage
 from ttp.core.roster import Status
+from ttp.core.seat import Seat
 from ttp.errors import UsageError
-from ttp.wire.channel import split_address
+from ttp.wire.addresses import split_address
 
 
 class _JobCollector(Collector):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, seat: Seat, heartbeats: Callable[[], int]) -> None:
+        self._seat, self._heartbeats = seat, heartbeats
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        state = self._job.state
+    def collect(self) -> Iterator[Metric]:
+        job = self._seat.job
+        yield CounterMetricFamily("ttp_heartbeats", "Heartbeats received.", value=self._heartbeats())
+        yield GaugeMetricFamily("ttp_leader", "1 on the controller that leads.", value=job is not None)
+        if job is None:
+            return
+        state = job.state
+        yield GaugeMetricFamily("ttp_term", "Goes up with each new leader.", value=self._seat.term)
+        yield GaugeMetricFamily("ttp_backups", "Backup controllers.", value=max(0, len(self._seat.enlisted) - 1))
         yield GaugeMetricFamily("ttp_step", "Steps committed, as of the latest heartbeat.", value=state.step)
         yield GaugeMetricFamily("ttp_generation", "Times that the ranks were stopped.", value=state.generation)
         ranks = GaugeMetricFamily("ttp_ranks", "Ranks by status.", labels=["status"])
@@ -31,15 +39,14 @@ class _JobCollector(Collector):
         yield ranks
         stages = GaugeMetricFamily("ttp_job_stage", "1 for the stage that the job is in.", labels=["stage"])
         for stage in Stage:
-            stages.add_metric([stage], stage is self._job.stage)
+            stages.add_metric([stage], stage is job.stage)
         yield stages
 
 
 class Metrics:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, seat: Seat, heartbeats: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_JobCollector(job))
-        self.heartbeats = Counter("ttp_heartbeats", "Heartbeats received.", registry=registry)
+        registry.register(_JobCollector(seat, heartbeats))
         self._incidents = Counter("ttp_incidents", "Incidents by strategy.", ["strategy"], registry=registry)
         self._redone = Counter("ttp_steps_redone", "Steps that were run again.", registry=registry)
         self._recovery = Histogram(

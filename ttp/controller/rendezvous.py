@@ -1,9 +1,13 @@
 """A key-value store for forming communicators. It lives here so that no rank is special."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ttp.core.messages import Entries, Entry
+from ttp.wire.streams import Excess
+
+MAX_STORE_BYTES = 16 << 20  # from one rank in one generation
+_OVERHEAD_BYTES = 100
 
 
 @dataclass
@@ -19,10 +23,15 @@ class Rendezvous:
     def __init__(self, generation: int) -> None:
         self.generation = generation
         self._values: dict[str, bytes] = {}
+        self._used: Counter[int] = Counter()
         self._waiting: defaultdict[str, list[_Request]] = defaultdict(list)
 
-    def put(self, entry: Entry) -> list[tuple[int, Entries]]:
+    def put(self, rank: int, entry: Entry) -> list[tuple[int, Entries]]:
         """Returns the answers that are now due, by rank."""
+        if entry.key not in self._values:
+            self._used[rank] += len(entry.key) + len(entry.value) + _OVERHEAD_BYTES
+        if self._used[rank] > MAX_STORE_BYTES or len(entry.value) > MAX_STORE_BYTES:
+            raise Excess(f"rank {rank} has put over {MAX_STORE_BYTES >> 20} MiB in the store. Keep its values small.")
         self._values[entry.key] = entry.value
         requests = self._waiting.pop(entry.key, [])
         for request in requests:

@@ -2,26 +2,32 @@
 
 import asyncio
 import contextlib
+import secrets
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from urllib.parse import unquote
+from pathlib import Path
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from ttp.controller.dispatcher import Dispatcher, Peer
+from ttp.controller.dispatcher import Dispatcher
+from ttp.controller.founding import Elastic, Founding
 from ttp.controller.settings import Settings
-from ttp.core.machine import Job
-from ttp.errors import UsageError
+from ttp.core.seat import Seat
+from ttp.errors import Taken
 from ttp.storage import checkpoints
+from ttp.storage.journal import Journal, Mark
 from ttp.storage.run_dir import RunDir
-from ttp.wire.certs import ensure_credentials
-from ttp.wire.channel import SERVER_OPTIONS, SERVICE, Identity, split_address
-from ttp.wire.codec import Envelope, decode
+from ttp.wire.addresses import join_address, route_to, split_address
+from ttp.wire.certs import CONTROLLER, PROCESSOR, ensure_credentials
+from ttp.wire.channel import SERVER_OPTIONS, SERVICE
+from ttp.wire.credentials import Credentials
+from ttp.wire.gate import Gate
+from ttp.wire.streams import serving
 
 _FAREWELL_S = 5  # for the last orders to be delivered
+_POLL_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,93 +36,86 @@ class Controller:
     metrics_address: str
     dispatcher: Dispatcher
 
+    @property
+    def name(self) -> str:
+        return self.dispatcher.seat.council.me
+
+    async def retire(self) -> None:
+        """Returns when the job no longer needs this controller. With no backup, that is when the job ends."""
+        seat = self.dispatcher.seat
+        seat.retiring, loop = True, asyncio.get_running_loop()
+        patience_s = loop.time() + _FAREWELL_S
+        while not self.dispatcher.outcome.done() and (seat.job or (seat.council.is_voter and loop.time() < patience_s)):
+            await asyncio.sleep(_POLL_S)
+
 
 @contextlib.asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Controller]:
-    run_dir = RunDir(settings.run_dir.absolute())
-    with run_dir.hold():
-        ensure_credentials(run_dir.credentials)
-        checkpoints.remove_partial(run_dir.checkpoints)
-        saved, notices = _find_checkpoints(run_dir, settings.world_size)
-        job = Job(settings.world_size, settings.policy(), str(run_dir.checkpoints), saved)
-        dispatcher = Dispatcher(job, run_dir, notices)
-        with dispatcher.metrics.serve(settings.metrics_listen) as metrics_address:
-            server = await _build_server(dispatcher)
-            address = _listen(server, settings.listen, Identity.load(run_dir.credentials, "controller"))
-            await server.start()
-            try:
-                run_dir.announce(address=address, metrics=metrics_address)
-                yield Controller(address, metrics_address, dispatcher)
-            finally:
-                await server.stop(_FAREWELL_S if dispatcher.outcome.done() else None)
-                checkpoints.remove_partial(run_dir.checkpoints)
+async def serve(
+    settings: Settings, *, guest: bool = False, alone: bool = False, elastic: Elastic | None = None
+) -> AsyncIterator[Controller]:
+    """A `guest` starts no job, and waits to be made a backup. One that is `alone` ends together with all ranks."""
+    run_dir, guest = RunDir(settings.run_dir.absolute()), guest or bool(settings.backup_of)
+    credentials = Credentials.find(run_dir.credentials)
+    async with contextlib.AsyncExitStack() as stack:
+        run_dir.create() if guest else stack.enter_context(run_dir.hold())
+        if credentials.own and not guest:
+            ensure_credentials(credentials.directory)
+        founding = None if guest else Founding(settings, run_dir, elastic, alone=alone)
+        gate, server = Gate(credentials), grpc.aio.server(options=SERVER_OPTIONS)
+        address = _listen(server, settings, gate, founding.last_address if founding else "")
+        seat = Seat(f"{address}/{secrets.token_hex(4)}", settings.silence_timeout, alone=alone)
+        seat.council.contacts.update(filter(None, [settings.backup_of]))
+        dispatcher = Dispatcher(seat, gate, run_dir, founding)
+        await _add_services(server, gate, dispatcher)
+        await server.start()
+        stack.push_async_callback(_stop, server, dispatcher, run_dir, address)
+        stack.callback(asyncio.create_task(gate.review()).cancel)
+        dispatcher.metrics_address = stack.enter_context(dispatcher.metrics.serve(settings.metrics_listen))
+        dispatcher.start()
+        yield Controller(address, dispatcher.metrics_address, dispatcher)
 
 
-def _find_checkpoints(run_dir: RunDir, world_size: int) -> tuple[list[int], list[str]]:
-    found, damaged = checkpoints.newest(run_dir.checkpoints)
-    notices = [f"skipping a checkpoint: {problem}" for problem in damaged]
-    if found is None:
-        return [], notices
-    if found.world_size != world_size:
-        raise UsageError(
-            f"{found.path} was saved by {found.world_size} ranks, and this job has {world_size}. "
-            "That would change the global batch, and each rank's place in the data. "
-            f"Run with {found.world_size} ranks, or give another --run-dir to start afresh."
-        )
-    inexact = f"; NOT EXACT: {found.inexact}" if found.inexact else ""
-    saved = [step for step in checkpoints.steps(run_dir.checkpoints) if step <= found.step]
-    return saved, [*notices, f"resuming at step {found.step} from {found.path}{inexact}"]
-
-
-async def _build_server(dispatcher: Dispatcher) -> grpc.aio.Server:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    methods = {"Rank": dispatcher.from_rank, "Launcher": dispatcher.from_launcher}
-    handlers = {name: _stream_handler(dispatcher, receive) for name, receive in methods.items()}
+async def _add_services(server: grpc.aio.Server, gate: Gate, dispatcher: Dispatcher) -> None:
+    handlers = {
+        "Attach": serving(gate, PROCESSOR, dispatcher.board.accept),
+        "Confer": serving(gate, CONTROLLER, dispatcher.colleagues.accept),
+    }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(SERVICE, handlers), dispatcher.engine.handlers()]
     )
     checker = health.aio.HealthServicer()
     await checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    return server
 
 
-def _stream_handler(
-    dispatcher: Dispatcher, receive: Callable[[Peer, Envelope], None]
-) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def read(requests: AsyncIterator[bytes], peer: Peer) -> None:
-        try:
-            async for data in requests:
-                try:
-                    envelope = decode(data)
-                except (DecodeError, ValueError):
-                    peer.refuse("a message could not be read. Install the same version of ttp everywhere.")
-                    return
-                receive(peer, envelope)
-        finally:
-            dispatcher.closed(peer)
-            peer.outbox.put_nowait(None)
-
-    async def stream(requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        peer = Peer(split_address(unquote(context.peer()).partition(":")[2]))
-        reader = asyncio.create_task(read(requests, peer))
-        try:
-            while (data := await peer.outbox.get()) is not None:
-                await context.write(data)
-        finally:
-            reader.cancel()
-
-    return grpc.stream_stream_rpc_method_handler(stream)
+async def _stop(server: grpc.aio.Server, dispatcher: Dispatcher, run_dir: RunDir, address: str) -> None:
+    job, loop = dispatcher.seat.job, asyncio.get_running_loop()
+    ended = job is not None and job.state.ended
+    deadline_s = loop.time() + _FAREWELL_S
+    while ended and dispatcher.board.welcomed() and loop.time() < deadline_s:
+        await asyncio.sleep(_POLL_S)
+    dispatcher.close()
+    await dispatcher.colleagues.close(_POLL_S * 10)
+    dispatcher.board.hang_up()
+    await server.stop(_FAREWELL_S / 10 if ended else None)
+    run_dir.withdraw(address)
+    if job and (ended or dispatcher.seat.alone) and not job.state.saving_only:
+        checkpoints.remove_partial(shared := Path(job.state.checkpoints))
+        Mark.remove(shared)
+        Journal(run_dir.journal).remove()
 
 
-def _listen(server: grpc.aio.Server, listen: str, identity: Identity) -> str:
-    """Returns the address at which others reach it."""
-    try:
-        port = server.add_secure_port(listen, identity.for_server())
-    except RuntimeError:
-        raise UsageError(
-            f"cannot listen on {listen}: the port is taken, or the host is not this machine. "
-            "Free the port, or change --listen (port 0 takes a free one)."
-        ) from None
-    everywhere = split_address(listen)[0] in ("0.0.0.0", "::")
-    return f"{socket.gethostname() if everywhere else listen.rpartition(':')[0]}:{port}"
+def _listen(server: grpc.aio.Server, settings: Settings, gate: Gate, last_address: str) -> str:
+    """Returns the address at which others reach it. For port 0 it takes the port that they know, if that is free."""
+    host, port = split_address(settings.listen)
+    if settings.backup_of and "listen" not in settings.model_fields_set:
+        host = route_to(split_address(settings.backup_of)[0])
+    public = settings.advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
+    known = split_address(last_address) if last_address and not port else None
+    for candidate in [known[1], 0] if known and known[0] == public else [port]:
+        with contextlib.suppress(RuntimeError):
+            return join_address(public, server.add_secure_port(join_address(host, candidate), gate.for_server()))
+    raise Taken(
+        f"cannot listen on {settings.listen}: the port is taken, or the host is not this machine. "
+        "Free the port, or change --listen (port 0 takes a free one)."
+    )

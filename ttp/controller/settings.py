@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ttp.controller import quantities
+from ttp.core.council import MAX_BACKUPS
 from ttp.core.messages import PING_S
 from ttp.core.policy import Policy
 from ttp.core.roster import MAX_WORLD_SIZE
 from ttp.core.strategies import STRATEGY_NAMES
 from ttp.errors import UsageError
-from ttp.wire.channel import split_address
+from ttp.wire.addresses import split_address
 
 Seconds = Annotated[float, BeforeValidator(quantities.seconds), Field(gt=0, le=10**7)]
 
@@ -32,8 +33,12 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TTP_", env_ignore_empty=True, frozen=True, coerce_numbers_to_str=True)
 
     run_dir: Path = Field(description="Directory for checkpoints, incidents and credentials.")
-    world_size: int = Field(ge=1, le=MAX_WORLD_SIZE, description="Number of ranks.")
+    backup_of: str | None = Field(None, description="HOST:PORT of a running controller, to be a backup of its job.")
+    world_size: int = Field(
+        0, ge=1, le=MAX_WORLD_SIZE, validate_default=False, description="Number of ranks; required, except of a backup."
+    )
     listen: str = Field("127.0.0.1:0", description="HOST:PORT for ranks and launchers; port 0 takes a free one.")
+    advertise: str | None = Field(None, description="The host at which others reach it, if not that of listen.")
     metrics_listen: str = Field("127.0.0.1:0", description="HOST:PORT for /metrics.")
     strategies: Annotated[tuple[str, ...], NoDecode] = Field(
         STRATEGY_NAMES, description="Comma-separated strategies to allow."
@@ -48,7 +53,7 @@ class Settings(BaseSettings):
     min_ranks: int = Field(Policy.min_ranks, ge=1, description="Fewest ranks to shrink to.")
     drain_stragglers: bool = Field(Policy.drain_stragglers, description="Drain a rank that is persistently slow.")
     engine_timeout: Seconds = Field(Policy.engine_timeout_s, description="Seconds for a manager to choose a strategy.")
-    heartbeat_interval: Seconds = Field(Policy.heartbeat_s, description="Seconds between a rank's heartbeats.")
+    heartbeat_interval: Seconds = Field(Policy.heartbeat_s, ge=0.01, description="Seconds between a rank's heartbeats.")
     silence_timeout: Seconds = Field(
         Policy.silence_timeout_s,
         validate_default=True,
@@ -74,6 +79,16 @@ class Settings(BaseSettings):
     max_repeats: int = Field(
         Policy.max_repeats, ge=2, le=10**6, description="Times that a fault may come with no progress between."
     )
+    backups: int = Field(Policy.backups, ge=0, le=MAX_BACKUPS, description="Backup controllers to keep in launchers.")
+    quorum_timeout: Seconds = Field(
+        Policy.quorum_timeout_s, description="Seconds that stuck ranks wait for a leader, before they are saved."
+    )
+    controller_timeout: Seconds = Field(
+        Policy.controller_timeout_s, description="Seconds that ranks wait for any controller, before they give up."
+    )
+    node_failures: int = Field(
+        Policy.node_failures, ge=1, le=1000, description="Incidents in a day after which a node is set aside."
+    )
 
     @field_validator("silence_timeout")
     @classmethod
@@ -88,7 +103,7 @@ class Settings(BaseSettings):
     @field_validator("min_ranks")
     @classmethod
     def _fits(cls, count: int, others: ValidationInfo) -> int:
-        if count > others.data.get("world_size", count):
+        if count > (others.data.get("world_size") or count):
             raise ValueError(f"the job has only {others.data['world_size']} ranks")
         return count
 
@@ -104,11 +119,12 @@ class Settings(BaseSettings):
             raise ValueError(f"choose one or more of {', '.join(STRATEGY_NAMES)}")
         return names
 
-    @field_validator("listen", "metrics_listen")
+    @field_validator("listen", "metrics_listen", "backup_of")
     @classmethod
-    def _address(cls, address: str) -> str:
+    def _address(cls, address: str | None) -> str | None:
         try:
-            split_address(address)
+            if address is not None:
+                split_address(address)
         except UsageError:
             raise ValueError("write it as HOST:PORT, such as 127.0.0.1:29400") from None
         return address
@@ -134,6 +150,10 @@ class Settings(BaseSettings):
             checkpoint_s=checkpoint_s,
             checkpoint_steps=checkpoint_steps,
             keep_checkpoints=self.keep_checkpoints,
+            backups=self.backups,
+            quorum_timeout_s=self.quorum_timeout,
+            controller_timeout_s=self.controller_timeout,
+            node_failures=self.node_failures,
         )
 
 
@@ -155,9 +175,12 @@ def load_settings(file: Path | None = None, **flags: object) -> Settings:
 
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     try:
-        return Layered(**given)
+        settings = Layered(**given)
     except pydantic.ValidationError as error:
         raise UsageError(" ".join(_explain(problem, flags) for problem in error.errors())) from None
+    if not (settings.world_size or settings.backup_of):
+        raise UsageError(_explain({"loc": ["world_size"], "type": "missing"}, flags))
+    return settings
 
 
 def _read(file: Path) -> dict[str, Any]:

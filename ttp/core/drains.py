@@ -36,7 +36,7 @@ class Drains:
             raise Refused(f"the job already goes without {name_ranks(absent)}. Name ranks that are training.")
         if state.differing:
             raise Refused("the ranks' weights differ, so a drained rank's own would be lost.")
-        if shrink and (obstacle := self._known_obstacle(len(ranks))):
+        if shrink and (obstacle := self.known_obstacle(len(ranks))):
             raise Refused(f"the job cannot shrink, as {obstacle}.")
         move = Move(f"drain of {name_ranks(ranks)}{reason}", frozenset(ranks), shrink)
         incarnations = {rank: state.members[rank].incarnation for rank in ranks}
@@ -70,7 +70,7 @@ class Drains:
             if not self._finish(drain):
                 self._fail(drain, reason.rstrip("."))
 
-    def _known_obstacle(self, leaving: int) -> str:
+    def known_obstacle(self, leaving: int) -> str:
         """Others show only once the ranks have stopped."""
         state = self._state
         if SHRINK.name not in state.policy.strategies:
@@ -99,6 +99,8 @@ class Drains:
                 move.failure = f"{state.policy.max_repeats} attempts in a row failed"
             else:
                 state.ask_for_understudy(rank)
+                if state.understudies[rank].stranded:
+                    move.failure = f"no node can take rank {rank}"
                 drain.deadline_s = state.now_s + state.policy.replacement_timeout_s
         ready = move.shrink or all(
             rank in state.understudies and state.understudies[rank].present for rank in move.ranks

@@ -8,14 +8,16 @@ from ttp.core.messages import (
     Hello,
     LauncherHello,
     Lost,
+    NodeMessage,
     Order,
     Outcome,
     Promote,
     RankMessage,
     Refusal,
+    Release,
     Replace,
+    Roll,
     StopRequest,
-    Traced,
     Welcome,
 )
 from ttp.core.requests import News, Request, Result
@@ -27,6 +29,21 @@ class FromRank:
     incarnation: int
     generation: int
     message: RankMessage
+
+
+@dataclass(frozen=True)
+class FromNode:
+    node: str
+    message: NodeMessage
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A process's stream has ended. Unless that is `for_good`, it may live and open another."""
+
+    token: int
+    rank: int | None = None  # None for a launcher
+    for_good: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,9 +83,17 @@ class Settled:
 
 @dataclass(frozen=True)
 class Answer:
-    """For the sender of the `Hello` being handled."""
+    """To the process that said hello with this token."""
 
+    token: int
     message: Welcome | Refusal
+    generation: int = 0
+
+
+@dataclass(frozen=True)
+class ToNode:
+    node: str
+    message: Roll | Absent | Release | Outcome
 
 
 @dataclass(frozen=True)
@@ -78,5 +103,5 @@ class Send:
     order: Order
 
 
-Event = Hello | FromRank | Lost | StopRequest | Traced | Pulse | Tick | LauncherHello | Asked | Managed
-Command = Answer | Send | Replace | Promote | Evict | Absent | Outcome | Settled | News
+Event = Hello | FromRank | LauncherHello | FromNode | Dropped | Lost | StopRequest | Pulse | Tick | Asked | Managed
+Command = Answer | Send | ToNode | Replace | Promote | Evict | Absent | Outcome | Settled | News

@@ -11,6 +11,7 @@ from ttp.core.state import JobState
 
 class _Progress(Enum):
     NONE = auto()
+    UNKNOWN = auto()
     ASKING = auto()
     GATHERING = auto()
     REACHED = auto()
@@ -39,6 +40,10 @@ class Halt:
     def begun(self) -> bool:
         return self._progress is not _Progress.NONE and self._generation == self._state.generation
 
+    def start_over(self) -> None:
+        """Orders or answers may have been lost, so some ranks may hold and others not."""
+        self._progress, self._generation = _Progress.UNKNOWN, self._state.generation
+
     def keep(self, *, wanted: bool) -> None:
         """After every event while the ranks train, and so before they hear that they may resume."""
         state = self._state
@@ -48,7 +53,7 @@ class Halt:
         if wanted and resuming:
             self._step = state.step
             self._enter(_Progress.GATHERING, Action.HALT)
-        elif wanted and self._progress is _Progress.NONE:
+        elif wanted and self._progress in (_Progress.NONE, _Progress.UNKNOWN):
             self._step = 0
             self._enter(_Progress.ASKING, Action.HOLD)
         elif not wanted and self._progress is not _Progress.NONE:

@@ -54,9 +54,9 @@ class Hangs:
         self._mute: set[int] = set()  # since the last probe, so the next need not wait for them
 
     def on_heartbeat(self, rank: int, beat: Heartbeat) -> Hang | None:
-        now_s, known = self._state.now_s, self._waiters.get(rank)
-        if self.repairing is not None and self._calls.setdefault(rank, beat.calls) != beat.calls:
-            self._calls[rank] = beat.calls
+        now_s, known, progress = self._state.now_s, self._waiters.get(rank), beat.calls + beat.received
+        if self.repairing is not None and self._calls.setdefault(rank, progress) != progress:
+            self._calls[rank] = progress
             self.excuse(now_s)  # A transfer that is slow but moving is no hang.
         if beat.wait is None:
             self._waiters.pop(rank, None)

@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from signal import SIGABRT
 
-from ttp.core.messages import DISCONNECTED, Checksums, Fault, Lost
+from ttp.core.messages import DISCONNECTED, Checksums, Fault, Lost, Received
 from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
+
+_SLOW_RESTORE_S = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class IncidentReport:
     training_ranks: int = 0  # afterwards
     world_size: int = 0
     time: float = 0  # of its end, in seconds since 1970; the core has no such clock, and leaves it to the controller
+    transferred: int = 0  # bytes of state, from rank to rank
+    transfer_rate: float = 0  # bytes a second, of the slowest transfer
+    route: str = ""  # of that one
 
     def line(self) -> str:
         seconds = f"{self.duration_s:.3f} s"
@@ -38,6 +43,10 @@ class IncidentReport:
             shrunk = f" on {self.training_ranks} of {self.world_size} ranks" * (self.training_ranks < self.world_size)
             result = f"{self.strategy} took {seconds}, resumed at step {self.step}{shrunk}, {redone}"
             result += ", its update skipped" * self.skipped
+            if self.route and self.phases_s.get("restore", 0) >= _SLOW_RESTORE_S:
+                result += (
+                    f"; {self.transferred / 1e6:.1f} MB moved, at {self.transfer_rate / 1e6:.2f} MB/s {self.route}"
+                )
         elif self.strategy:
             result = f"{self.strategy} took {seconds}, step {self.step} saved"
         else:
@@ -118,6 +127,14 @@ class Incident:
     reached: int = 0
     reached_unknown: bool = False  # all ranks were lost, and the last heartbeat may be behind
     inexact: str = ""
+    lost_nodes: set[str] = field(default_factory=set)
+    transferred: int = 0
+    slowest: Received | None = None
+
+    def note_transfer(self, received: Received) -> None:
+        self.transferred += received.size
+        if self.slowest is None or received.seconds > self.slowest.seconds:
+            self.slowest = received
 
     @property
     def faultless(self) -> bool:
@@ -142,7 +159,8 @@ class Incident:
         self.hopeless = self.hopeless or reason
 
     def cause(self) -> str:
-        causes = [f"rank {lost.rank} {lost.cause}" for lost in self.losses.values()]
+        causes = [f"node {name} was lost" for name in sorted(self.lost_nodes)]
+        causes += [f"rank {lost.rank} {lost.cause}" for lost in self.losses.values()]
         causes += [f"rank {key[0]} {cause}" for key, cause in self.condemned.items() if key not in self.losses]
         if len(causes) > 4:
             causes[3:] = [f"{len(causes) - 3} more losses"]
@@ -179,4 +197,7 @@ class Incident:
             redone_at_least=self.reached_unknown,
             training_ranks=training_ranks,
             world_size=self.world_size,
+            transferred=self.transferred,
+            transfer_rate=self.slowest.size / max(self.slowest.seconds, 1e-9) if self.slowest else 0,
+            route=self.slowest.route if self.slowest else "",
         )

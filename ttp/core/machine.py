@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from typing import Self
 
-from ttp.core.admission import admit
-from ttp.core.events import Asked, Command, Event, FromRank, Managed, Pulse, Send, Tick
+from ttp.core.admission import admit, recognise, welcome
+from ttp.core.events import Asked, Command, Dropped, Event, FromNode, FromRank, Managed, Pulse, Send, Tick
 from ttp.core.incident import Error
+from ttp.core.launchers import Launchers
+from ttp.core.ledger import Situation
 from ttp.core.messages import (
     DISCONNECTED,
     Action,
@@ -20,6 +23,8 @@ from ttp.core.messages import (
     Inexact,
     LauncherHello,
     Lost,
+    NodeMessage,
+    NodeReady,
     Outcome,
     Promote,
     Ready,
@@ -29,15 +34,16 @@ from ttp.core.messages import (
 )
 from ttp.core.newcomers import set_up_result
 from ttp.core.policy import Policy
+from ttp.core.presence import Presence
 from ttp.core.recovery import Recovery
 from ttp.core.requests import JobStatus
-from ttp.core.roster import Member, Status
+from ttp.core.roster import Member, Roster, Status
 from ttp.core.schedule import Schedule
 from ttp.core.startup import Startup
 from ttp.core.state import JobState
 from ttp.core.status import describe
 from ttp.core.steering import Steering
-from ttp.core.strategies import SET_UP
+from ttp.core.strategies import ADVANCE, SET_UP, STOP
 from ttp.core.watch import Finding, Watch
 from ttp.errors import FaultKind
 
@@ -53,14 +59,61 @@ class Stage(StrEnum):
 class Job:
     def __init__(self, world_size: int, policy: Policy, checkpoints: str = "", saved: Sequence[int] = ()) -> None:
         """The job starts from the last of the `saved` steps."""
-        members = [Member() for _ in range(world_size)]
-        self.state = state = JobState(policy, members, checkpoints, sorted(saved), step=max(saved, default=0))
-        self._startup: Startup | None = Startup(state, self._recover)
-        self._recovery: Recovery | None = None
-        self._watch, self._schedule = Watch(state), Schedule(state)
+        members = Roster(Member() for _ in range(world_size))
+        self._assemble(JobState(policy, members, checkpoints, sorted(saved), step=max(saved, default=0)), Situation())
+
+    def _assemble(self, state: JobState, situation: Situation) -> None:
+        self.state, self._incidents = state, situation.incidents
+        self._startup = Startup(state, self._recover) if situation.starting else None
+        self._recovery = Recovery(state, self._incidents, situation.recovery) if situation.recovery else None
+        self._watch, self._schedule, self._launchers = Watch(state), Schedule(state), Launchers(state)
         self._steering = Steering(state, self._schedule, self._recover)
-        self._incidents = 0
+        self._presence = Presence(state, self._watch.silence)
+        self.stirred = False  # the last event may have brought `deadline_s` forward
         self._scan_s = 0.0
+        self._unfinished = 0  # a rank that was, when last looked at
+
+    @classmethod
+    def take_over(cls, state: JobState, situation: Situation, now_s: float, leaderless_s: float) -> Self:
+        job = cls.__new__(cls)
+        job._assemble(state, situation)
+        pauses = job._steering.pauses
+        pauses.pausing, pauses.limit_s = situation.pausing, situation.pause_limit_s
+        pauses.until_s, job._schedule.last_s = situation.pause_until_s, situation.last_checkpoint_s
+        job._watch.silence.take_over(now_s, leaderless_s)
+        if state.outcome:
+            state.commands.append(state.outcome)
+            return job
+        for rank in list(state.understudies):  # Whoever asked for the drain has lost its call.
+            state.dismiss_understudy(rank)
+        if job._startup:
+            job._startup.recount()
+        elif job._recovery:
+            job._recovery.start_over()
+        return job
+
+    def situation(self) -> Situation:
+        pauses, recovery = self._steering.pauses, self._recovery
+        return Situation(
+            self._startup is not None,
+            self._incidents,
+            recovery.progress() if recovery and not recovery.closed else None,
+            pauses.pausing,
+            pauses.limit_s,
+            pauses.until_s,
+            self._schedule.last_s,
+        )
+
+    def save_only(self, name: str) -> None:
+        """In a directory of this name, as another side of a partition may be writing checkpoints too."""
+        state = self.state
+        state.saving_only, state.checkpoints = True, f"{state.checkpoints}/{name}"
+        state.saved, state.unconfirmed = [], set()
+        if self._recovery:
+            self._recovery.incident.written = None
+        self._on_request(StopRequest("this side has no majority of the controllers, so it may only save"))
+        if self._recovery and not self._startup:
+            self._recovery.start_over()
 
     @property
     def stage(self) -> Stage:
@@ -105,42 +158,18 @@ class Job:
 
     def handle(self, event: Event, now_s: float) -> list[Command]:
         self._watch.silence.set_clock(now_s)
-        match event:
-            case Hello():
-                self._on_hello(event)
-            case Asked(ticket, request):
-                self._steering.on_request(ticket, request, self._recovery)
-            case _ if self.state.ended:
-                pass
-            case LauncherHello():
-                self.state.spares = event.spares
-            case Managed(attached):
-                self.state.managed = attached
-                if self._recovery and not attached:
-                    self._recovery.on_manager_gone()
-            case FromRank() if self._is_current(event.rank, event.incarnation):
-                self._watch.silence.hear(event.rank)
-                if self.state.is_newcomer(event.rank):
-                    self._on_newcomers_message(event)
-                else:
-                    self._on_message(event)
-            case FromRank() if self._is_understudy(event.rank, event.incarnation):
-                self._on_understudys_message(event)
-            case Pulse() if self._is_current(event.rank, event.incarnation):
-                self._watch.silence.feel(event.rank, event.age_s)
-            case Lost():
-                self._on_lost(event)
-            case Traced(ranks, traced):
-                for rank in ranks:
-                    if 0 <= rank < len(self.state.members):
-                        self.state.members[rank].traced = traced
-            case StopRequest():
-                self._on_request(event)
-            case Tick():
-                self._scan_s = now_s + self.state.policy.heartbeat_s / 2
-                self._act_on(self._watch.on_tick(running=self._running, repairing=self._repairing))
-                if self._recovery and not self._recovery.closed:
-                    self._recovery.on_tick(self._watch.excused)
+        step, hang_s = self.state.step, self._watch.deadline_s
+        self._take(event)
+        # Most events are signs of life, which give the other parts nothing to do.
+        routine = isinstance(event, Pulse) or isinstance(getattr(event, "message", None), Heartbeat)
+        if (
+            routine
+            and step == self.state.step
+            and not (self._recovery or self._presence.dropped or self.state.commands)
+        ):
+            self.stirred = hang_s != self._watch.deadline_s
+            return []
+        self.stirred = True
         self._move_on()
         if outcome := self.state.outcome:
             for part in (self._schedule, self._steering):
@@ -152,7 +181,82 @@ class Job:
         # A rank that is let go may at once reach the step of a snapshot or a halt.
         return sorted(commands, key=lambda c: isinstance(c, Send) and Action.RESUME in c.order.actions)
 
+    def _take(self, event: Event) -> None:
+        match event:
+            case FromRank() if self._is_current(event.rank, event.incarnation) and not self.state.ended:
+                self._watch.silence.hear(event.rank)
+                if self.state.is_newcomer(event.rank):
+                    self._on_newcomers_message(event)
+                else:
+                    self._on_message(event)
+            case Pulse() if self._is_current(event.rank, event.incarnation):
+                self._watch.silence.feel(event.rank, event.age_s)
+            case Hello():
+                self._on_hello(event)
+            case LauncherHello():
+                self._launchers.on_hello(event)
+            case Asked(ticket, request):
+                self._steering.on_request(ticket, request, self._recovery)
+            case _ if self.state.ended:
+                pass
+            case FromNode(name, message):
+                self._on_nodes_message(name, message)
+            case Dropped():
+                self._on_dropped(event)
+            case FromRank() if self._is_understudy(event.rank, event.incarnation):
+                self._on_understudys_message(event)
+            case Lost():
+                self._on_lost(event)
+            case StopRequest():
+                self._on_request(event)
+            case Tick():
+                self._on_tick()
+            case Managed(attached):
+                self.state.managed = attached
+                if self._recovery and not attached:
+                    self._recovery.on_manager_gone()
+
+    def _on_tick(self) -> None:
+        state, silence = self.state, self._watch.silence
+        self._scan_s = silence.real(state.now_s) + state.policy.heartbeat_s / 2
+        self._act_on(self._watch.on_tick(running=self._running, repairing=self._repairing))
+        if silence.held:
+            self._act_on(self._presence.all_gone(self._watch.held_ticks * state.policy.heartbeat_s / 2))
+        else:
+            for name in self._launchers.newly_lost(silence.woke_s):
+                self._on_node_away(name, for_good=True)
+            self._rehouse()
+        if self._recovery and not self._recovery.closed:
+            self._recovery.on_tick(self._watch.excused)
+
+    def _start_over(self) -> None:
+        """Says again all that the ranks may have missed."""
+        state = self.state
+        if self._startup:
+            self._startup.start_over()
+            return
+        if self._recovery and not self._recovery.closed:
+            self._recovery.start_over()
+        else:
+            state.send(state.active(), state.resume_order(state.step))
+        if self._training:
+            self._steering.halt.start_over()
+            self._schedule.start_over()
+
+    def _all_finished(self) -> bool:
+        state, size = self.state, len(self.state.members)
+        for _ in range(size):
+            if not (state.members[self._unfinished].finished or self._unfinished in state.carriers):
+                return False
+            self._unfinished = (self._unfinished + 1) % size
+        return True
+
     def _move_on(self) -> None:
+        if self._presence.dropped:
+            stopping = self._recovery is not None and self._recovery.phase in (STOP, ADVANCE)
+            self._act_on(self._presence.dead(suspicious=stopping))
+        if not self.state.ended and self._presence.all_are_back():
+            self._start_over()
         state, startup, recovery = self.state, self._startup, self._recovery
         if state.ended:
             return
@@ -175,15 +279,18 @@ class Job:
             self._startup.restart()
         if recovery and recovery.closed:
             self._recovery = None
-        if not (self._recovery or state.ended) and all(
-            m.finished or r in state.carriers for r, m in enumerate(state.members)
-        ):
+        if not (self._recovery or state.ended) and self._all_finished():
             if self._startup or not state.policy.checkpointing or state.step in (0, *state.saved):
                 state.end(Outcome())
             else:
                 self._recover().close_job()
         if self._training:
             self._steering.advance(self._recovery, training=True)
+        departures = self._steering.departures
+        if (request := departures.must_stop) and not state.ended:
+            departures.must_stop = None
+            self._on_request(request)
+            self._move_on()
         if self._training:
             self._schedule.advance(self._steering.halt.step)
 
@@ -201,19 +308,73 @@ class Job:
         return self._recovery
 
     def _on_hello(self, hello: Hello) -> None:
-        member = admit(self.state, hello, starting=self._startup is not None)
+        state, starting = self.state, self._startup is not None
+        if known := recognise(state, hello.rank, hello.token):
+            welcome(state, hello, known, starting=starting)
+            if state.ended:
+                state.send_exit([hello.rank])
+            elif known is state.members[hello.rank]:
+                self._watch.silence.hear(hello.rank)
+                self._presence.on_return(hello.rank)
+            return
+        if not hello.run and hello.incarnation is None:  # Whoever started it knows that the last one has ended.
+            self._act_on(self._presence.give_up_on(hello.rank))
+        member = admit(state, hello, starting=starting)
         if member and member is self.state.members[hello.rank]:
             self._watch.silence.hear(hello.rank)
         if member and self._startup:
             self._startup.on_hello()
 
+    def _on_dropped(self, event: Dropped) -> None:
+        if event.rank is None:
+            if name := self._launchers.on_dropped(event.token):
+                self._on_node_away(name, for_good=event.for_good)
+        elif member := recognise(self.state, event.rank, event.token):
+            if member is self.state.members[event.rank] and not (event.for_good or member.finished):
+                self._presence.on_dropped(event.rank)
+            else:
+                self._on_lost(Lost(event.rank, member.incarnation, DISCONNECTED))
+
+    def _on_nodes_message(self, name: str, message: NodeMessage) -> None:
+        self._launchers.hear(name)
+        match message:
+            case NodeReady():
+                self._launchers.on_ready(name)
+                self._rehouse()
+            case Lost():
+                self._on_lost(message)
+            case Traced(ranks, True):
+                self.state.traced.update(rank for rank in ranks if 0 <= rank < len(self.state.members))
+            case Traced(ranks, False):
+                self.state.traced.difference_update(ranks)
+            case StopRequest():
+                self._steering.departures.on_notice(name, message)
+
+    def _on_node_away(self, name: str, *, for_good: bool) -> None:
+        """Its ranks may live on, and are judged by themselves. Those that it was to start go elsewhere."""
+        state, recovery = self.state, self._recovery
+        state.traced.difference_update(state.nodes.hosted(name, state.members))
+        for lost in self._launchers.unborn(name):
+            if self._is_understudy(lost.rank, lost.incarnation) or (self._startup and for_good):
+                self._act_on([lost])
+            elif not self._startup:
+                state.renew(lost.rank)
+                if recovery and not state.is_newcomer(lost.rank):
+                    recovery.incident.lost_nodes.add(name)
+        if recovery and not self._startup:
+            recovery.reconsider()
+
+    def _rehouse(self) -> None:
+        if self.state.nodes.stranded and self._launchers.rehouse() and self._recovery:
+            self._recovery.reconsider()
+
     def _on_message(self, event: FromRank) -> None:
         state, rank, member = self.state, event.rank, self.state.members[event.rank]
         fresh = event.generation == state.generation
         match event.message:
-            case StopRequest() as request:
-                self._on_request(request)
             case Heartbeat() as beat:
+                if beat.received and self._recovery:
+                    self._recovery.on_transfer(rank, beat.received)
                 if fresh and self._training:
                     state.step = max(state.step, beat.step)
                     if self._recovery:
@@ -221,6 +382,10 @@ class Job:
                 self._act_on(
                     self._watch.on_heartbeat(rank, beat, running=fresh and self._running, repairing=self._repairing)
                 )
+            case StopRequest() as request if member.node and len(state.nodes.all) > 1:
+                self._steering.departures.on_notice(member.node, request)
+            case StopRequest() as request:
+                self._on_request(request)
             case Goodbye() | Ready() | Fault() if member.status is Status.JOINED and not self._startup:
                 self._on_replacements_message(event)
             case Goodbye(step) if not member.finished:
@@ -312,7 +477,7 @@ class Job:
         else:
             self._recover().on_request(request)
 
-    def _act_on(self, findings: list[Finding]) -> None:
+    def _act_on(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
             if self.state.ended or (self._startup and self._startup.outcome):
                 return
@@ -351,4 +516,7 @@ class Job:
                 if self._recovery:
                     self._recovery.on_committed(lost.rank, Committed(state.step))
             else:
+                if member.node and not member.finished:
+                    self._launchers.blame(member.node, self._recover().incident)
+                    self._steering.departures.watch(member.node)
                 self._recover().on_lost(lost)

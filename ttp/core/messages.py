@@ -1,5 +1,6 @@
 """What ranks, launchers and the controller say to each other. proto/ttp/wire/control.proto mirrors these by name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from signal import Signals
@@ -21,7 +22,16 @@ class ReplicaGroup:
     `shift` shards on the first `shift * count` positions, and the remaining ranks together hold one more copy.
     """
 
-    ranks: tuple[int, ...]
+    ranks: Sequence[int]
+    count: int
+    shift: int | None = None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A `ReplicaGroup` as it travels, so that its size does not grow with the job's."""
+
+    spans: tuple[int, ...]  # start, stop and step of each run of ranks
     count: int
     shift: int | None = None
 
@@ -138,11 +148,13 @@ class Hello:
     pid: int = 0
     incarnation: int | None = None  # set by a launcher; others take whichever the rank is waiting for
     protocol: int = PROTOCOL_VERSION
+    token: int = 0  # random: how the process is known again on another stream
+    run: str = ""  # that it has been welcomed to
 
 
 @dataclass(frozen=True)
 class Ready:
-    groups: tuple[ReplicaGroup, ...]
+    groups: tuple[Declaration, ...]
     has_private_state: bool = False
     setup_record: bytes = b""
     can_reload: bool = False
@@ -159,6 +171,15 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Received:
+    """The state that a rank took in a repair."""
+
+    size: int  # bytes
+    seconds: float
+    route: str
+
+
+@dataclass(frozen=True)
 class Reply:
     order: int
     error: Fault | None = None
@@ -167,6 +188,7 @@ class Reply:
     checksums: Checksums | None = None  # of the state that it received, loaded or wrote
     missed_at: int | None = None  # its step, if that was past the snapshot's or it was still writing the last
     boundary: int | None = None  # the step before which it will hold, or has halted
+    received: Received | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +210,7 @@ class Heartbeat:
     probe: int = 0  # the order that asked for it, and for the rest
     phase: str = ""
     stack: str = ""
+    received: int = 0  # bytes so far, while it takes state in a repair
 
 
 @dataclass(frozen=True)
@@ -224,6 +247,43 @@ class Welcome:
     step: int = 0
     checkpoint: str = ""  # the directory that holds them, if the process is to load that of `step`
     setup_record: bytes = b""
+    run: str = ""
+    controllers: tuple[str, ...] = ()  # to keep streams to
+    saving: bool = False  # the controller has no majority, and will only save
+    quorum_timeout_s: float = 0
+    controller_timeout_s: float = 0
+    shared: str = ""  # the checkpoint directory, if it bears this run's mark
+    world_size: int = 0
+    node: str = ""  # a launcher's name
+
+
+@dataclass(frozen=True)
+class Controllers:
+    """They have changed."""
+
+    addresses: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Leaderless:
+    """From a controller that knows of no leader, once a second, to each process that keeps a stream to it."""
+
+
+@dataclass(frozen=True)
+class Ping:
+    """A leader sends it back."""
+
+
+@dataclass(frozen=True)
+class Plea:
+    """To a leaderless controller: training is stuck, and no leader answers, so save it."""
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A lane of a stream has ended."""
+
+    for_good: bool = False  # the process will not come back
 
 
 @dataclass(frozen=True)
@@ -253,6 +313,7 @@ class Order:
     carried: tuple[Carry, ...] = ()  # with REBUILD
     growing: bool = False  # with REBUILD: some rank that the job went without is back
     parameter: str = ""  # a manager's, for the handlers
+    attempt: int = 0  # with SNAPSHOT and PUBLISH: keeps apart two attempts at one step
 
 
 @dataclass(frozen=True)
@@ -275,9 +336,21 @@ class Entries:
 
 @dataclass(frozen=True)
 class LauncherHello:
-    world_size: int
-    ranks: tuple[int, ...]
+    ranks: int  # on each node
+    world_size: int = 0  # 0 if any will do
     spares: int = 0
+    host: str = ""
+    node_rank: int | None = None
+    master: str = ""  # MASTER_ADDR and MASTER_PORT, should it get rank 0
+    controller: str = ""  # the one inside it, which can be a backup
+    protocol: int = PROTOCOL_VERSION
+    token: int = 0
+    run: str = ""
+
+
+@dataclass(frozen=True)
+class NodeReady:
+    """The launcher sees the checkpoint directory, and can start processes."""
 
 
 @dataclass(frozen=True)
@@ -312,6 +385,15 @@ class Replace:
     rank: int
     incarnation: int
     beside: bool = False  # as an understudy: the rank's process goes on
+    node: str = ""
+    master: str = ""
+
+
+@dataclass(frozen=True)
+class Roll:
+    """All the processes that a node is to have. It ends any other, and starts those that it has not."""
+
+    processes: tuple[Replace, ...]
 
 
 @dataclass(frozen=True)
@@ -353,4 +435,52 @@ class Outcome:
     stopped: bool = False  # on request, before its last step
 
 
+@dataclass(frozen=True)
+class Release:
+    """The node may leave, and the job goes on."""
+
+
+class NoteKind(StrEnum):
+    VOLUNTEER = "volunteer"
+    SOUNDING = "sounding"  # would you vote for me? It changes no term.
+    SUPPORT = "support"  # I would
+    CANVASS = "canvass"
+    VOTE = "vote"
+    LED = "led"  # the job has a leader
+    UPDATE = "update"
+    ACK = "ack"
+    GAP = "gap"  # the update does not follow on from what I hold
+    DISMISSAL = "dismissal"  # you are no voter
+    RESIGNATION = "resignation"
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A version of the ledger."""
+
+    term: int = 0
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Note:
+    """From one controller to another. Each is named by its address, a slash and a random part."""
+
+    kind: NoteKind
+    sender: str
+    run: str
+    term: int
+    stamp: Stamp
+    leader: str = ""
+    # The rest is for an update.
+    since: Stamp | None = None  # None for the whole ledger
+    entries: tuple[Entry, ...] = ()
+    voters: tuple[str, ...] = ()  # the first wins a tie
+    outgoing: tuple[str, ...] = ()  # while the voters change: those before, whose majority is needed too
+    silence_s: float = 0
+    part: int = 0
+    more: bool = False
+
+
 RankMessage = Ready | Fault | Reply | Committed | Heartbeat | Differing | Inexact | Done | Goodbye | StopRequest
+NodeMessage = NodeReady | Heartbeat | Lost | Traced | StopRequest

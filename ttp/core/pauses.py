@@ -13,7 +13,7 @@ class Pauses:
         self.pausing = False  # or paused
         self.until_s: float | None = None
         self._state, self._schedule = state, schedule
-        self._limit_s = 0.0
+        self.limit_s = 0.0
         self._pause_tickets: list[int] = []
         self._stop_tickets: list[int] = []
         self._saved_by_s: float | None = None  # set while a stop waits for its checkpoint
@@ -29,7 +29,7 @@ class Pauses:
     def pause(self, ticket: int, limit_s: float) -> None:
         if not 0 <= limit_s <= _MAX_LIMIT_S:
             raise Refused(f"a pause cannot last {limit_s:g} s. Give from 0, for no limit, to {_MAX_LIMIT_S} seconds.")
-        self.pausing, self._limit_s, self.until_s = True, limit_s, None
+        self.pausing, self.limit_s, self.until_s = True, limit_s, None
         self._pause_tickets.append(ticket)
 
     def go_on(self, ticket: int) -> None:
@@ -44,15 +44,15 @@ class Pauses:
     def advance(self, halted_at: int | None) -> None:
         state = self._state
         if self.until_s is not None and state.now_s >= self.until_s:
-            self._end_pause(f"the pause has lasted its {self._limit_s:g} s; training continues")
+            self._end_pause(f"the pause has lasted its {self.limit_s:g} s; training continues")
         if self._saved_by_s is not None and state.now_s >= self._saved_by_s:
             self._schedule.withdraw(self._on_saved)
             self._on_saved(state.step, f"nothing was saved within {state.policy.phase_timeout_s:g} s (phase_timeout).")
         if halted_at is None:
             return
-        if self._pause_tickets:
-            self.until_s = state.now_s + self._limit_s if self._limit_s else None
-            text = f"paused at step {halted_at}" + f", for at most {self._limit_s:g} s" * bool(self._limit_s)
+        if self._pause_tickets or (self.pausing and self.limit_s and self.until_s is None):
+            self.until_s = state.now_s + self.limit_s if self.limit_s else None
+            text = f"paused at step {halted_at}" + f", for at most {self.limit_s:g} s" * bool(self.limit_s)
             state.notify(text)
             while self._pause_tickets:
                 state.settle(self._pause_tickets.pop(), text)

@@ -34,6 +34,10 @@ class Policy:
     checkpoint_s: float = 600  # 0 if they go by steps, or if there are none
     checkpoint_steps: int = 0
     keep_checkpoints: int = 2
+    backups: int = 2  # launchers to enlist
+    quorum_timeout_s: float = 30  # for which stuck ranks wait for a leader, before they are saved without one
+    controller_timeout_s: float = 600  # for which they wait for any controller
+    node_failures: int = 3  # in a day, after which a node is set aside
 
     @property
     def checkpointing(self) -> bool:

@@ -1,7 +1,7 @@
 """Takes one incident through rounds of: stop everybody, see what is left, run the strategy that `ladder` chooses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ttp.core import conclusion, findings, manager, orders
 from ttp.core.arrivals import Arrivals
@@ -35,8 +35,19 @@ _MAX_FINDINGS = 4
 _HOLDERS_PATIENCE = 3  # hang timeouts for which the state's only holders may stay busy
 
 
+@dataclass
+class Progress:
+    """What another controller needs, to go on with a recovery."""
+
+    incident: Incident
+    audit: Audit
+    phase: str
+    step: int
+    closing: bool
+
+
 class Recovery:
-    def __init__(self, state: JobState, number: int) -> None:
+    def __init__(self, state: JobState, number: int, earlier: Progress | None = None) -> None:
         self.closed = False
         self.deadline_s: float | None = None
         self.incident = Incident(number, state.now_s, len(state.members), frozenset(state.carriers))
@@ -52,6 +63,11 @@ class Recovery:
         self._extensions = 0
         self._closing = False
         self._outdated = False  # the plan, by a loss while replacements were awaited
+        self._received: dict[int, int] = {}
+        if earlier:
+            self.incident, self._audit, self._closing = earlier.incident, earlier.audit, earlier.closing
+            self._plan = Plan(earlier.step, carriers=dict(state.carriers))
+            self.phase = {PROOF.name: PROOF, SET_UP.name: SET_UP}.get(earlier.phase, STOP)
         self._arrivals, self._offers = Arrivals(state, self.incident), manager.Offers(state, self.incident)
 
     @property
@@ -66,6 +82,19 @@ class Recovery:
     @property
     def repairing(self) -> set[int] | None:
         return self._awaited if self.phase in (RESTORE, LOAD) else None
+
+    def progress(self) -> Progress:
+        incident, audit = replace(self.incident, ballots={}), replace(self._audit, restored={})
+        return Progress(incident, audit, self.phase.name if self.phase else "", self._plan.step, self._closing)
+
+    def start_over(self) -> None:
+        """Orders or answers may have been lost."""
+        self._enter(PROOF) if self.phase is PROOF else self._stop()
+
+    def on_transfer(self, rank: int, received: int) -> None:
+        """One that is slow but moving has all the time that it needs."""
+        if self.phase is RESTORE and self._received.get(rank) != received:
+            self._received[rank], self.deadline_s = received, self._state.now_s + self._timeout_s(RESTORE)
 
     def on_error(self, error: Error) -> None:
         incident, suspect = self.incident, self.incident.suspect
@@ -189,6 +218,8 @@ class Recovery:
             return
         elif reply.checksums and self._state.comparing:
             self._audit.restored[rank] = reply.checksums.values
+        if reply.received:
+            self.incident.note_transfer(reply.received)
         self.incident.inexact = self.incident.inexact or reply.inexact
         self._arrive(rank)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ttp.core.messages import ReplicaGroup
+from ttp.core.messages import Declaration, ReplicaGroup
 from ttp.errors import UsageError
 
 MAX_KINDS = 1000
@@ -21,6 +21,39 @@ class Shards:
 Layout = tuple[Shards, ...]
 
 
+def declare(group: ReplicaGroup) -> Declaration:
+    spans: list[list[int]] = []
+    for rank in sorted(group.ranks):
+        if spans and spans[-1][1] == spans[-1][0] + 1:
+            spans[-1][1:] = rank + 1, rank - spans[-1][0]
+        elif spans and rank == spans[-1][1] - 1 + spans[-1][2]:
+            spans[-1][1] = rank + 1
+        else:
+            spans.append([rank, rank + 1, 1])
+    return Declaration(tuple(number for span in spans for number in span), group.count, group.shift or None)
+
+
+def layout_of(declared: Sequence[Sequence[Declaration]]) -> Layout:
+    """Checks and merges the declarations of all ranks. Each group is spelt out once, however many declare it."""
+    known: dict[Declaration, tuple[ReplicaGroup, frozenset[int]]] = {}
+    for rank, declarations in enumerate(declared):
+        _check_count(rank, declarations)
+        for each in declarations:
+            if each not in known or rank not in known[each][1]:
+                group = _spell_out(rank, each, len(declared))
+                check_groups(rank, len(declared), [group])
+                known[each] = group, frozenset(group.ranks)
+    return build_layout({rank: [known[each][0] for each in own] for rank, own in enumerate(declared)})
+
+
+def _spell_out(rank: int, declaration: Declaration, world_size: int) -> ReplicaGroup:
+    numbers = declaration.spans
+    spans = [range(numbers[at], numbers[at + 1], max(1, numbers[at + 2])) for at in range(0, len(numbers) - 2, 3)]
+    if sum(map(len, spans)) > world_size:
+        raise UsageError(f"rank {rank} declared a replica group larger than the job. Use at most {world_size} ranks.")
+    return ReplicaGroup(tuple(each for span in spans for each in span), declaration.count, declaration.shift)
+
+
 def resolve(kind: int, group: ReplicaGroup) -> Shards:
     ranks = tuple(sorted(group.ranks))
     shards = group.shift or len(ranks) // group.count
@@ -30,11 +63,15 @@ def resolve(kind: int, group: ReplicaGroup) -> Shards:
 
 def check_groups(rank: int, world_size: int, groups: Sequence[ReplicaGroup]) -> None:
     """Checks what one rank can tell by itself."""
-    if not 1 <= len(groups) <= MAX_KINDS:
-        raise UsageError(f"rank {rank} declared {len(groups)} replica groups. Declare between 1 and {MAX_KINDS}.")
+    _check_count(rank, groups)
     for group in groups:
         if problem := _problem(rank, world_size, group):
             raise UsageError(f"rank {rank} declared the replica group {_show(group)}, {problem}.")
+
+
+def _check_count(rank: int, groups: Sequence[object]) -> None:
+    if not 1 <= len(groups) <= MAX_KINDS:
+        raise UsageError(f"rank {rank} declared {len(groups)} replica groups. Declare between 1 and {MAX_KINDS}.")
 
 
 def _problem(rank: int, world_size: int, group: ReplicaGroup) -> str:
@@ -64,12 +101,12 @@ def build_layout(declared: Mapping[int, Sequence[ReplicaGroup]]) -> Layout:
             )
     layout = []
     for kind in range(len(declared[first])):
-        seen: set[ReplicaGroup] = set()
+        seen: set[int] = set()
         for rank, groups in sorted(declared.items()):
             group = groups[kind]
-            if group in seen:
+            if rank in seen:
                 continue
-            seen.add(group)
+            seen.update(group.ranks)
             for peer in group.ranks:
                 if declared[peer][kind] != group:
                     raise UsageError(

@@ -69,17 +69,27 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
+class NodeStatus:
+    name: str
+    state: str
+    node_rank: int | None = None
+
+
+@dataclass(frozen=True)
 class JobStatus:
     stage: str
     step: int
     world_size: int
     training_ranks: int
     strategies: tuple[str, ...]
-    incidents: int  # since the controller started
+    incidents: int  # in this run
     checkpoint: int | None
     detail: str
     offer: Offer | None
     ranks: tuple[RankStatus, ...]
+    nodes: tuple[NodeStatus, ...] = ()
+    controllers: tuple[str, ...] = ()  # the leader first
+    term: int = 0  # goes up with each new leader
 
 
 @dataclass(frozen=True)

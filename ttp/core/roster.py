@@ -1,5 +1,7 @@
 """Which process holds each rank."""
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -16,8 +18,22 @@ class Status(Enum):
     GONE = auto()  # and no replacement was asked for
 
 
+class Row:
+    """Says when it changes, so that backups are sent only that."""
+
+    def follow(self, on_change: Callable[[], object]) -> None:
+        vars(self)["_on_change"] = on_change
+        on_change()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        fields = vars(self)
+        fields[name] = value
+        if "_on_change" in fields:
+            fields["_on_change"]()
+
+
 @dataclass
-class Member:
+class Member(Row):
     incarnation: int = 0
     status: Status = Status.EXPECTED
     host: str = ""
@@ -26,9 +42,11 @@ class Member:
     launched: bool = False  # so another process will come when one is asked for
     done: bool = False  # it has reached the end of training
     finished: bool = False  # its script has ended, whether or not the process lives
-    traced: bool = False
     barred: str = ""  # why no process is to be started for it, unless somebody asks
     false_starts: int = 0  # processes lost in a row before they had joined the shrunk job
+    token: int = 0
+    node: str = ""
+    stranded: bool = False  # no node can take it
 
     @property
     def present(self) -> bool:
@@ -40,4 +58,16 @@ class Member:
 
     @property
     def on_its_way(self) -> bool:
-        return self.connected or (self.launched and self.status is Status.EXPECTED)
+        return self.connected or (self.launched and self.status is Status.EXPECTED and not self.stranded)
+
+
+class Roster(list[Member]):
+    def __init__(self, members: Iterable[Member]) -> None:
+        super().__init__(members)
+        self.changed: set[int] = set()
+        for rank, member in enumerate(self):
+            self.seat(rank, member)
+
+    def seat(self, rank: int, member: Member) -> None:
+        self[rank] = member
+        member.follow(functools.partial(self.changed.add, rank))

@@ -39,7 +39,7 @@ class Schedule:
         self._state = state
         self._attempt: _Attempt | None = None
         self._generation = state.generation
-        self._last_s: float | None = None
+        self.last_s: float | None = None
         self._lead = 0  # steps of notice that the ranks have proved to need
         self._failures = 0  # of a checkpoint that was asked for
         self._done: set[int] = set()
@@ -66,6 +66,12 @@ class Schedule:
         if not self._waiters:
             self._lead = self._failures = 0  # The lead may have grown while a slow write went on.
         self._waiters.append((self._state.orders, waiter))
+
+    def start_over(self) -> None:
+        """Orders or answers may have been lost."""
+        self._attempt = None
+        if self._released and self._generation == self._state.generation:
+            self._state.send(self._state.active(), self._state.new_order(Action.RELEASE))
 
     def withdraw(self, waiter: Waiter) -> None:
         self._waiters = [each for each in self._waiters if each[1] != waiter]
@@ -121,8 +127,8 @@ class Schedule:
         """While the ranks train, or wait at a step boundary."""
         self._follow_generation()
         state, policy, attempt = self._state, self._state.policy, self._attempt
-        if self._last_s is None:
-            self._last_s = state.now_s
+        if self.last_s is None:
+            self.last_s = state.now_s
         if attempt and attempt.deadline_s is None and state.step >= attempt.order.step:
             attempt.deadline_s = state.now_s + policy.phase_timeout_s
         if self._final is not None and self._final != self._tried and state.now_s >= self._final_deadline_s:
@@ -143,7 +149,7 @@ class Schedule:
         if self._released:
             self._tell(state.step, TRAINING_IS_OVER)
         elif not self._attempt:
-            self._begin_next(halted_at, overdue=0 < policy.checkpoint_s <= state.now_s - self._last_s)
+            self._begin_next(halted_at, overdue=0 < policy.checkpoint_s <= state.now_s - self.last_s)
 
     def _horizon(self, halted_at: int | None) -> float:
         """A checkpoint of a later step is in the way of one that is wanted sooner."""
@@ -191,6 +197,7 @@ class Schedule:
         state = self._state
         savers = first_savers(state.layout, state.carriers)
         order = replace(state.new_order(Action.SNAPSHOT, step=step), savers=savers, movable=movable)
+        order = replace(order, attempt=order.number)
         self._attempt = _Attempt(order, order.number, state.generation, set(state.active()))
         state.send(state.active(), order)
 
@@ -204,7 +211,8 @@ class Schedule:
         state.note_verified(step - 1)
         state.unconfirmed.add(step)
         publisher = attempt.order.savers[0].ranks[0]
-        attempt.order = replace(state.new_order(Action.PUBLISH, step=step), inexact=attempt.inexact or state.differing)
+        order, inexact = state.new_order(Action.PUBLISH, step=step), attempt.inexact or state.differing
+        attempt.order = replace(order, inexact=inexact, attempt=attempt.first_order)
         attempt.awaited, attempt.deadline_s = {publisher}, state.now_s + state.policy.phase_timeout_s
         state.send([publisher], attempt.order)
         return None
@@ -217,5 +225,5 @@ class Schedule:
             self._tell(step, f"step {step} was not saved, as {reason}.")
 
     def _settle(self, step: int) -> None:
-        self._attempt, self._tried, self._last_s = None, step, self._state.now_s
+        self._attempt, self._tried, self.last_s = None, step, self._state.now_s
         self._state.step = max(self._state.step, step)

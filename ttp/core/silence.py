@@ -15,11 +15,11 @@ class Silence:
         self._grace_s = max(state.policy.heartbeat_s, PING_S) + 0.75 * state.policy.heartbeat_s
         self._heard_s: dict[int, float] = {}  # by rank, on the job's clock
         self._spoke_s: dict[int, float] = {}  # the same, for messages alone
-        self._latest_s = 0.0
+        self.latest_s = 0.0
         self._suspended_s = self._suspended_before_s = 0.0  # in all; and when a rank was last heard
 
     def set_clock(self, real_s: float) -> None:
-        now_s, limit_s = real_s - self._suspended_s, self._latest_s + self._grace_s
+        now_s, limit_s = real_s - self._suspended_s, self.latest_s + self._grace_s
         if now_s > limit_s and not any(member.connected for member in self._state.members):
             limit_s = self._state.now_s + self._grace_s  # Only a gap between ticks can show a suspension.
         self.held = now_s > limit_s
@@ -27,6 +27,16 @@ class Silence:
             limit_s = max(limit_s, self._state.now_s)
             self._suspended_s, now_s = real_s - limit_s, limit_s
         self._state.now_s = now_s
+
+    def take_over(self, real_s: float, leaderless_s: float) -> None:
+        """The job's clock goes on from where another controller's stood, and every rank has a fresh start."""
+        timeout_s = self._state.policy.silence_timeout_s
+        if leaderless_s > timeout_s:  # The network was down, and TCP is slow to find that it is back.
+            self.woke_s = self._state.now_s + timeout_s
+        self._suspended_s = self._suspended_before_s = real_s - self._state.now_s
+        self.latest_s = self._state.now_s
+        for rank in self._state.connected():
+            self.hear(rank)
 
     def real(self, job_s: float) -> float:
         return job_s + self._suspended_s
@@ -37,14 +47,11 @@ class Silence:
 
     def feel(self, rank: int, age_s: float) -> None:
         if self._suspended_s - self._suspended_before_s > _PAUSE_S:  # The others may wake a moment later.
-            self.woke_s = self._state.now_s
+            self.woke_s = max(self.woke_s, self._state.now_s)
         self._suspended_before_s = self._suspended_s
         self._heard_s[rank] = max(self._state.now_s - age_s, self._heard_s.get(rank, 0))
-        self._latest_s = max(self._latest_s, self._heard_s[rank])
+        self.latest_s = max(self.latest_s, self._heard_s[rank])
         self.held = False
-
-    def seconds(self, rank: int) -> float:
-        return self._state.now_s - max(self._heard_s[rank], self.woke_s)
 
     def pulsing(self, rank: int) -> bool:
         """Whether it has pinged since a heartbeat was due."""
@@ -52,12 +59,17 @@ class Silence:
 
     def overdue(self) -> list[int]:
         """Those whose connections are worth a look."""
-        return [rank for rank in self._state.connected() if self.held or self.seconds(rank) > self._late_s]
+        return self._state.connected() if self.held else self._silent_for(self._late_s)
 
     def frozen(self) -> list[int]:
-        state, connected = self._state, self._state.connected()
-        for rank in connected:
-            if state.members[rank].traced:
-                self._heard_s[rank] = state.now_s
-        silent = [rank for rank in connected if self.seconds(rank) >= state.policy.silence_timeout_s]
-        return silent if len(silent) < len(connected) else []
+        state = self._state
+        for rank in state.traced:
+            self._heard_s[rank] = state.now_s
+        silent = self._silent_for(state.policy.silence_timeout_s)
+        return silent if silent and len(silent) < len(state.connected()) else []
+
+    def _silent_for(self, seconds: float) -> list[int]:
+        since_s, members = self._state.now_s - seconds, self._state.members
+        if self.woke_s > since_s:
+            return []
+        return sorted(rank for rank, heard_s in self._heard_s.items() if heard_s <= since_s and members[rank].connected)

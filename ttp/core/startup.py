@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ttp.core import findings
 from ttp.core.messages import Action, Fault, Lost, Outcome, Ready, Reply
 from ttp.core.recovery import Recovery
-from ttp.core.replicas import build_layout, check_groups
+from ttp.core.replicas import layout_of
 from ttp.core.roster import Status
 from ttp.core.state import JobState
 from ttp.core.strategies import REPLACE, SHRINK
@@ -33,6 +33,18 @@ class Startup:
             if member.status is not Status.EXPECTED:
                 state.renew(rank)
 
+    def recount(self) -> None:
+        """For a controller that takes over."""
+        for member in self._state.members:
+            self._counts[Status.JOINED] += bool(member.pid)
+            self._counts[Status.READY] += member.status is Status.READY
+            self._counts[Status.FINISHED if member.pid else Status.GONE] += member.finished
+
+    def start_over(self) -> None:
+        """Orders may have been lost."""
+        if self._state.generation:
+            self._rejoin()
+
     def on_hello(self) -> None:
         self._counts[Status.JOINED] += 1
         self._check()
@@ -42,9 +54,8 @@ class Startup:
         member.status, member.declared = Status.READY, ready
         self._counts[Status.READY] += 1
         try:
-            check_groups(rank, len(state.members), ready.groups)
             if self._counts[Status.READY] == len(state.members):
-                state.layout = build_layout({r: m.declared.groups for r, m in enumerate(state.members) if m.declared})
+                state.layout = layout_of([member.declared.groups for member in state.members if member.declared])
         except UsageError as error:
             self.outcome = Outcome(str(error))
         self._check()

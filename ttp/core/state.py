@@ -1,15 +1,17 @@
 """The job's state that outlasts an incident, and the commands that it has yet to hand out."""
 
-from collections import Counter, deque
+import bisect
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ttp.core.events import Command, Send, Settled
 from ttp.core.messages import Absent, Action, Evict, Notice, Order, Outcome, Promote, Refusal, Replace
+from ttp.core.nodes import Nodes
 from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout
 from ttp.core.requests import Result
-from ttp.core.roster import Member, Status
+from ttp.core.roster import Member, Roster, Status
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Setbacks:
 @dataclass
 class JobState:
     policy: Policy
-    members: list[Member]
+    members: Roster
     checkpoints: str
     saved: list[int] = field(default_factory=list)  # the steps that have a checkpoint, oldest first
     unconfirmed: set[int] = field(default_factory=set)  # those that may have one, as a fault cut its publishing
@@ -33,7 +35,7 @@ class JobState:
     orders: int = 0
     group_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     unproven_s: dict[str, list[float]] = field(default_factory=dict)  # when code raised and was not run again
-    failures_s: deque[float] = field(default_factory=deque)  # when each was, within the budget's window
+    failures_s: list[float] = field(default_factory=list)  # when each was, within the budget's window
     setbacks: Setbacks = field(default_factory=Setbacks)
     verified: int | None = None  # the last step whose gradients came from replicas known to be equal
     disputed: int | None = None  # the last step at which replicas had no majority
@@ -49,6 +51,9 @@ class JobState:
     standing_by: set[int] = field(default_factory=set)  # drained with no understudy, and kept until a step is done
     issued: Counter[int] = field(default_factory=Counter)  # each rank's highest incarnation
     stragglers: set[int] = field(default_factory=set)  # newly found
+    traced: set[int] = field(default_factory=set)  # in a debugger such as gdb
+    nodes: Nodes = field(default_factory=Nodes)
+    saving_only: bool = False  # this controller has no majority
     spares: int = 0
     managed: bool = False
     offers: int = 0
@@ -130,22 +135,28 @@ class JobState:
             self.commands.append(Evict(rank, self.members[rank].incarnation))
             self.promote(rank, self.understudies.pop(rank))
         else:
-            self.members[rank] = self.successor(rank)
-            self.commands.append(Replace(rank, self.members[rank].incarnation))
+            self.members.seat(rank, self.successor(rank))
+            self.traced.discard(rank)
+            self.commands.append(self.start_order(rank, self.members[rank]))
+
+    def start_order(self, rank: int, member: Member, *, beside: bool = False) -> Replace:
+        return Replace(rank, member.incarnation, beside, member.node, self.nodes.master)
 
     def ask_for(self, rank: int, cause: str = "is missing") -> None:
         self.renew(rank)
-        if not self.members[rank].on_its_way:
+        if not self.members[rank].launched:
             self.notify(f"rank {rank} {cause}; waiting for another process with RANK={rank}")
 
     def successor(self, rank: int) -> Member:
         self.issued[rank] += 1
         old = self.members[rank]
         new = replace(old, incarnation=self.issued[rank], status=Status.EXPECTED, barred="")
-        return replace(new, done=False, finished=False, traced=False)
+        node = self.nodes.place(rank, self.members, self.now_s)
+        return replace(new, done=False, finished=False, token=0, node=node, stranded=rank in self.nodes.stranded)
 
     def promote(self, rank: int, member: Member) -> None:
-        self.members[rank] = member
+        self.members.seat(rank, member)
+        self.traced.discard(rank)
         self.commands.append(Promote(rank, member.incarnation))
 
     def give_up_on(self, rank: int, *, gently: bool = False) -> None:
@@ -169,7 +180,7 @@ class JobState:
 
     def ask_for_understudy(self, rank: int) -> None:
         understudy = self.understudies[rank] = self.successor(rank)
-        self.commands.append(Replace(rank, understudy.incarnation, beside=True))
+        self.commands.append(self.start_order(rank, understudy, beside=True))
         if not understudy.launched:
             self.notify(f"to drain rank {rank}, start another process with RANK={rank}")
 
@@ -197,8 +208,7 @@ class JobState:
         if (budget := self.policy.budget) is None:
             return ""
         self.failures_s.append(self.now_s)
-        while self.failures_s[0] < self.now_s - budget.window_s:
-            self.failures_s.popleft()
+        del self.failures_s[: bisect.bisect_left(self.failures_s, self.now_s - budget.window_s)]
         if len(self.failures_s) <= budget.failures:
             return ""
         window = f" in {budget.window_s:g} s" * (budget.window_s < float("inf"))
@@ -238,9 +248,12 @@ class JobState:
         for rank in absent:
             self.bar(rank, "the job has ended")
         self.outcome = replace(outcome, requeue=bool(self.signal))
-        order = replace(self.new_order(Action.EXIT), failure=outcome.failure, signal=self.signal)
-        self.send(self.connected(), order)
+        self.send_exit(self.connected())
         self.commands.append(self.outcome)
+
+    def send_exit(self, ranks: Iterable[int]) -> None:
+        assert self.outcome
+        self.send(ranks, replace(self.new_order(Action.EXIT), failure=self.outcome.failure, signal=self.signal))
 
     def take_commands(self) -> list[Command]:
         commands, self.commands = self.commands, []

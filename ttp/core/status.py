@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from ttp.core.recovery import Recovery
-from ttp.core.requests import JobStatus, RankStatus
+from ttp.core.requests import JobStatus, NodeStatus, RankStatus
 from ttp.core.roster import Status
 from ttp.core.state import JobState
 from ttp.core.steering import Steering
@@ -30,6 +30,7 @@ def describe(state: JobState, stage: str, incidents: int, recovery: Recovery | N
         detail=_detail(state, recovery, steering),
         offer=recovery.open_offer() if recovery else None,
         ranks=tuple(_rank(state, rank, str(stage), draining) for rank in range(len(state.members))),
+        nodes=tuple(_node(state, name) for name in state.nodes.all),
     )
 
 
@@ -42,6 +43,8 @@ def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> s
         return (
             f"{'stopping' if state.stopping else 'pausing' if steering.pauses.pausing else 'halting'} at step {target}"
         )
+    if state.nodes.all and not state.nodes.launched:
+        return f"{len(state.nodes.owners)} of {len(state.members) // state.nodes.ranks_each} nodes are ready"
     if state.stopping:
         return "saving, to stop"
     if steering.pauses.until_s is not None:
@@ -52,11 +55,29 @@ def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> s
 def _rank(state: JobState, rank: int, stage: str, draining: Set[int]) -> RankStatus:
     member, carrier = state.members[rank], state.carriers.get(rank)
     at_work = member.status is Status.READY and carrier is None and stage in ("training", "paused")
-    note = member.barred
+    note = member.barred or "no node can take it" * member.stranded
     if rank in draining:
         understudy = state.understudies.get(rank)
         note = "being drained" + (f"; its new process is {_STATES[understudy.status]}" if understudy else "")
     pid = member.pid if member.connected else 0
     return RankStatus(
-        rank, stage if at_work else _STATES[member.status], member.host, pid, member.incarnation, carrier, note
+        rank,
+        stage if at_work else _STATES[member.status],
+        member.node or member.host,
+        pid,
+        member.incarnation,
+        carrier,
+        note,
     )
+
+
+def _node(state: JobState, name: str) -> NodeStatus:
+    node = state.nodes.all[name]
+    conditions = {
+        "lost": name in state.nodes.away,
+        "leaving": node.leaving is not None,
+        "set aside": bool(node.aside),
+        "joining": not node.ready,
+        "spare": node.slot is None,
+    }
+    return NodeStatus(name, next((word for word, holds in conditions.items() if holds), "active"), node.slot)

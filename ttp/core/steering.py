@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ttp.core import requests
+from ttp.core.departures import Departures
 from ttp.core.drains import Drains
 from ttp.core.growth import Growth
 from ttp.core.halt import Halt
@@ -32,6 +33,7 @@ class Steering:
     def __init__(self, state: JobState, schedule: Schedule, recover: Callable[[], Recovery]) -> None:
         self.halt, self.pauses = Halt(state), Pauses(state, schedule)
         self.drains, self._growth = Drains(state), Growth(state)
+        self.departures = Departures(state, self.drains)
         self._state, self._schedule, self._recover = state, schedule, recover
         self._over_in: int | None = None  # the generation in which a rank left its loop
 
@@ -58,6 +60,7 @@ class Steering:
             self.close(TRAINING_IS_OVER)
         elif not recovery:
             self._drain_stragglers()
+            self.departures.advance()
             move = self.drains.advance()
             self._growth.advance()
             if not move and self._growth.due:
@@ -97,6 +100,8 @@ class Steering:
                 if not (ranks or node):
                     raise Refused("the drain names no rank and no node. Name one.")
                 self.drains.begin(ticket, self._named(ranks, node), shrink=shrink)
+                if node and not shrink:
+                    state.nodes.hand_over(node, state.members, state.now_s)
             case requests.CancelDrainRequest(ranks, node):
                 self.drains.cancel(ticket, self._named(ranks, node), recovery.incident.move if recovery else None)
             case requests.GrowRequest():
@@ -112,9 +117,10 @@ class Steering:
         state, named = self._state, set(ranks)
         if wrong := sorted(rank for rank in named if not 0 <= rank < len(state.members)):
             raise Refused(f"there is no rank {wrong[0]}. Name ranks from 0 to {len(state.members) - 1}.")
-        on_node = {rank for rank in state.active() if state.members[rank].host == node} if node else set()
+        homes = {rank: state.members[rank].node or state.members[rank].host for rank in state.active() if node}
+        on_node = {rank for rank, home in homes.items() if home == node}
         if node and not on_node:
-            hosts = sorted({state.members[rank].host for rank in state.active()})
+            hosts = sorted(set(homes.values()))
             raise Refused(f"no rank trains on {node[:_MAX_CAUSE]!r}. Name one of {', '.join(hosts[:8])}.")
         return named | on_node
 

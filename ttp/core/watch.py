@@ -20,7 +20,7 @@ class Watch:
         self._state = state
         self._hangs = Hangs(state, self.silence.pulsing)
         self._stragglers = Stragglers(state)
-        self._held_ticks = 0
+        self.held_ticks = 0
         self._excused_s: dict[int, float] = {}
 
     @property
@@ -29,7 +29,7 @@ class Watch:
 
     def excused(self, rank: int) -> bool:
         """Whether the rank is in a debugger, or in work that it has declared slow."""
-        return self._state.members[rank].traced or self._excused_s.get(rank, 0) > self._state.now_s
+        return rank in self._state.traced or self._excused_s.get(rank, 0) > self._state.now_s
 
     def on_heartbeat(self, rank: int, beat: Heartbeat, *, running: bool, repairing: Set[int] | None) -> list[Finding]:
         """`running` says that the ranks are in their scripts. In a repair or a reload, `repairing` are not done."""
@@ -48,11 +48,11 @@ class Watch:
     def on_tick(self, *, running: bool, repairing: Set[int] | None) -> list[Finding]:
         state = self._state
         if self.silence.held:
-            self._held_ticks += 1  # and not seconds, as the controller may have been suspended too
-            if self._held_ticks == math.ceil(2 * state.policy.silence_timeout_s / state.policy.heartbeat_s):
+            self.held_ticks += 1  # and not seconds, as the controller may have been suspended too
+            if self.held_ticks == math.ceil(2 * state.policy.silence_timeout_s / state.policy.heartbeat_s):
                 state.notify("all ranks are silent, which counts as a pause; they go on when they get SIGCONT")
             return []
-        self._held_ticks = 0
+        self.held_ticks = 0
         if frozen := self.silence.frozen():
             cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
             return [Lost(rank, state.members[rank].incarnation, cause) for rank in frozen]
@@ -61,9 +61,9 @@ class Watch:
             self._stragglers.restart_window()
             return []
         self._follow(repairing)
-        traced = any(member.traced for member in state.members)
         self._hangs.excuse(self.silence.woke_s)
-        self._hangs.excuse(state.now_s if traced else min(state.now_s, max(self._excused_s.values(), default=0)))
+        excused_s = state.now_s if state.traced else max(self._excused_s.values(), default=0)
+        self._hangs.excuse(min(state.now_s, excused_s))
         self._stragglers.on_tick()
         return self._blame(self._hangs.on_tick())
 

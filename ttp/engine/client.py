@@ -2,11 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, cast
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ttp.core import requests
 from ttp.core.incident import IncidentReport
@@ -14,7 +16,12 @@ from ttp.core.requests import JobStatus, News, Offer, RankFault, Result
 from ttp.errors import ControllerLost, Refused, UsageError
 from ttp.storage.run_dir import RunDir
 from ttp.wire import engine
-from ttp.wire.channel import OPERATOR_OPTIONS, Identity, split_address
+from ttp.wire.addresses import split_address
+from ttp.wire.certs import OPERATOR
+from ttp.wire.channel import LEADER, OPERATOR_OPTIONS, to_controller
+from ttp.wire.credentials import Credentials, Identity
+
+_REACH_S = 10
 
 
 class Engine:
@@ -33,16 +40,19 @@ class Engine:
         timeout: float | None = None,
     ) -> None:
         directory = RunDir(Path(run_dir)) if run_dir else None
-        if directory is None and not (controller and credentials):
+        if directory is None and not controller:
             raise UsageError("no job was named. Give its run directory, or its controller's address and credentials.")
-        if not controller and directory:
-            controller = directory.live_address()
-        if not controller:
+        self._directory = None if controller else directory
+        self._addresses = controller.split(",") if controller else directory.live_addresses() if directory else []
+        if not self._addresses:
             raise ControllerLost(f"no job is running in {run_dir}. Check the run directory, or start the job.")
-        split_address(controller)
-        identity = Identity.load(Path(credentials or RunDir(Path(run_dir or "")).credentials), "processor")
-        self._address, self._timeout = controller, timeout
-        self._channel = grpc.secure_channel(controller, identity.for_client(), OPERATOR_OPTIONS)
+        for address in self._addresses:
+            split_address(address)
+        self._credentials = Credentials.find(directory.credentials if directory else None, credentials)
+        self._credentials.identity(OPERATOR)
+        self._timeout, self._lock, self._closed = timeout, threading.Lock(), False
+        self._channels: dict[str, tuple[Identity, grpc.Channel]] = {}
+        self._spent: list[grpc.Channel] = []  # calls may still be using them
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +61,10 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        with self._lock:
+            self._closed = True
+            for channel in (*self._spent, *(channel for _, channel in self._channels.values())):
+                channel.close()
 
     def status(self) -> JobStatus:
         return cast(JobStatus, self._call(requests.StatusRequest()))
@@ -63,11 +76,14 @@ class Engine:
         """From now until the job ends. With `manage`, the controller waits for a `choose` after each `Offer`."""
         request = requests.WatchRequest(manage)
         method = engine.METHODS[type(request)]
-        call: Any = self._channel.unary_stream(method.path, engine.write, method.read_answer)(request)
-        with self._explaining():
+
+        def watch(channel: grpc.Channel) -> Any:
+            call: Any = channel.unary_stream(method.path, engine.write, method.read_answer)(request)
             if not call.initial_metadata():  # It was refused.
                 next(call, None)
-        return self._follow(call)
+            return call
+
+        return self._follow(self._on_leader(watch))
 
     def pause(self, limit: float | None = None) -> Result:
         """Halts all ranks at one step, for at most `limit` seconds."""
@@ -120,9 +136,61 @@ class Engine:
             data = engine.write(request)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{request} cannot be sent: {error}. Check the arguments' types and ranges.") from None
-        call: Any = self._channel.unary_unary(method.path, None, method.read_answer)
+        return self._on_leader(
+            lambda channel: channel.unary_unary(method.path, bytes, method.read_answer)(data, timeout=self._timeout)
+        )
+
+    def _on_leader(self, call: Callable[[grpc.Channel], Any]) -> Any:
+        """A request goes to another controller only if the last cannot have taken it."""
+        candidates, tried = list(self._addresses), set[str]()
         with self._explaining():
-            return call(data, timeout=self._timeout)
+            while candidates:
+                address = candidates.pop(0)
+                if address in tried:
+                    continue
+                if not tried and self._directory:
+                    candidates += self._directory.live_addresses()
+                tried.add(address)
+                channel, leader = self._channel(address), None
+                try:
+                    health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_REACH_S)
+                except grpc.RpcError as error:
+                    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                        self._discard(address)
+                        continue
+                try:
+                    answer = call(channel)
+                except grpc.RpcError as error:
+                    if (leader := dict(cast(Any, error).trailing_metadata() or ()).get(LEADER)) is None:
+                        raise
+                    candidates[:0] = filter(None, [leader])
+                    continue
+                self._addresses = list(dict.fromkeys((address, *getattr(answer, "controllers", ()), *self._addresses)))
+                return answer
+        raise self._lost()
+
+    def _channel(self, address: str) -> grpc.Channel:
+        identity = self._credentials.identity(OPERATOR)
+        with self._lock:
+            if self._closed:
+                raise ControllerLost("this Engine is closed. Make another.")
+            if address in self._channels and self._channels[address][0] != identity:  # It has been rotated.
+                self._spent.append(self._channels.pop(address)[1])
+            if address not in self._channels:
+                channel = grpc.secure_channel(*to_controller(address, identity, OPERATOR_OPTIONS))
+                self._channels[address] = identity, channel
+            return self._channels[address][1]
+
+    def _discard(self, address: str) -> None:
+        """Or gRPC's back-off would keep it from a controller that is back."""
+        with self._lock:
+            self._channels.pop(address, None)
+
+    def _lost(self) -> ControllerLost:
+        return ControllerLost(
+            f"the controller at {self._addresses[0]} does not answer. "
+            "Check that the job still runs, and that the credentials are its own."
+        )
 
     def _follow(self, call: Any) -> Iterator[News]:
         try:
@@ -137,11 +205,10 @@ class Engine:
         try:
             yield
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED):
                 raise Refused(error.details()) from None
+            if error.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED):
+                raise UsageError(error.details()) from None
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"no result came within {self._timeout:g} s. The request stands.") from None
-            raise ControllerLost(
-                f"the controller at {self._address} does not answer. "
-                "Check that the job still runs, and that the credentials are its own."
-            ) from None
+            raise self._lost() from None

@@ -6,10 +6,11 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 
-from ttp.core.messages import Heartbeat, Wait
+from ttp.core.messages import Heartbeat, Received, Wait
 from ttp.processor.faults import MAX_TRACEBACK
 
 _DEBUGGERS = ("bdb.py", "pydevd.py")  # pdb and those built on it; debugpy and PyCharm
@@ -30,6 +31,8 @@ class Activity:
     def __init__(self) -> None:
         self.phase = "set-up"
         self.excused_until_s = 0.0
+        self.receiving: Callable[[], int] | None = None  # in a repair: counts the bytes that have come
+        self.received: Received | None = None
         self._thread = threading.get_ident()
         self._serials, self._calls = itertools.count(1), 0
         self._open: dict[int, tuple[Label, float]] = {}
@@ -66,10 +69,15 @@ class Activity:
         """The first wait that a fault has cut short."""
         return _first(self._failed | self._open)
 
+    def waited_s(self) -> float:
+        return wait.seconds if (wait := _first(self._open.copy())) else 0
+
     def heartbeat(self, step: int, probe: int = 0) -> Heartbeat:
         frame = sys._current_frames().get(self._thread)
         excused_s = max(self.excused_until_s - time.monotonic(), _DEBUGGER_EXCUSE_S * _in_debugger(frame))
         beat = Heartbeat(step, _first(self._open.copy()), excused_s, self._work_s, self._work_steps, self._calls)
+        if count := self.receiving:
+            beat = replace(beat, received=count())
         return replace(beat, probe=probe, phase=self.phase, stack=_stack(frame)) if probe else beat
 
 

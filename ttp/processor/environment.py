@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 
 from ttp.errors import UsageError
-from ttp.processor.link import Channel, connect
 from ttp.storage.run_dir import RunDir
+from ttp.wire import addresses
+from ttp.wire.credentials import Credentials
+from ttp.wire.line import Dialer
 
 _REMEDY = "Start the script with `ttp run`, or set RANK, WORLD_SIZE and TTP_RUN_DIR to join a ttp-controller."
 
@@ -28,7 +30,24 @@ def run_directory(given: str | os.PathLike[str] | None = None) -> RunDir:
     return RunDir(Path(path))
 
 
-def channel(run_dir: str | os.PathLike[str] | None = None, controller: str | None = None) -> Channel:
-    directory = run_directory(run_dir)
-    address = controller or os.environ.get("TTP_CONTROLLER") or directory.controller_address()
-    return connect(address, directory.credentials)
+def controllers(directory: RunDir, given: str | None = None) -> list[str]:
+    listed = given or os.environ.get("TTP_CONTROLLER")
+    return [each.strip() for each in listed.split(",")] if listed else directory.controller_addresses()
+
+
+def dialer(directory: RunDir) -> Dialer:
+    if relay := os.environ.get("TTP_RELAY"):
+        return Dialer(Credentials(secret=os.environ["TTP_RELAY_SECRET"]), relay)
+    return Dialer(Credentials.find(directory.credentials))
+
+
+def local_host(controller: str) -> str:
+    """The address to listen on."""
+    given = os.environ.get("TTP_LOCAL_ADDR")
+    return addresses.resolve(given)[0] if given else addresses.route_to(addresses.split_address(controller)[0])
+
+
+def warm_up() -> None:
+    directory = run_directory()
+    for address in controllers(directory):
+        dialer(directory).warm_up(address)

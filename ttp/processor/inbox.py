@@ -31,7 +31,8 @@ class Delivery:
 
     @property
     def staging(self) -> Path:
-        return checkpoints.staging_path(Path(self.order.checkpoints), self.order.step, self.store.generation)
+        order = self.order
+        return checkpoints.staging_path(Path(order.checkpoints), order.step, self.store.generation, order.attempt)
 
     @property
     def checkpoint(self) -> Path:
@@ -94,3 +95,6 @@ class Inbox:
         with self._changed:
             self.closed = True
             self._changed.notify()
+
+    def reopen(self) -> None:
+        self.closed = False

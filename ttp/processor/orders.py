@@ -28,13 +28,13 @@ from ttp.processor.dispatch import Dispatch
 from ttp.processor.faults import release_frames
 from ttp.processor.halting import Halting
 from ttp.processor.inbox import Delivery, Inbox
-from ttp.processor.link import Link
 from ttp.processor.saving import Saving
 from ttp.processor.signals import Preemption
 from ttp.processor.standing import Standing
 from ttp.processor.store import Store
 from ttp.storage import checkpoints
 from ttp.wire.codec import Envelope
+from ttp.wire.uplink import Listener, Uplink
 
 _HALTS = (Action.HOLD, Action.HALT, Action.CONTINUE)
 _ASIDE = (Action.PROBE, Action.SNAPSHOT, Action.PUBLISH, *_HALTS)
@@ -46,7 +46,7 @@ class Orders:
     def __init__(
         self,
         hello: Hello,
-        link: Link,
+        link: Uplink,
         host: str,
         standing: Standing,
         handlers: Dispatch,
@@ -67,7 +67,8 @@ class Orders:
         self._last_order = self._last_aside = 0
         self._last_reply: Reply | None = None
         self._stopped_generation = self._resumed_generation = link.first_generation
-        self._reader = link.listen(self._receive, self._heartbeat)
+        self._let_go_in: int | None = None  # the generation of the last order to resume
+        link.listen(Listener(self._receive, self._heartbeat, self._on_absence, self._stuck_s))
 
     @property
     def stopped(self) -> bool:
@@ -161,8 +162,9 @@ class Orders:
         self.ended = True
         self._preemption.uninstall()
         self._link.close()
-        # A thread that is inside gRPC or a framework while the interpreter shuts down can crash it.
-        self._reader.join(timeout=5)
+        self._inbox.close()
+        self._newest_store._close()
+        # A thread that is inside a framework while the interpreter shuts down can crash it.
         self.saving.background.wait(5)
 
     @contextlib.contextmanager
@@ -190,15 +192,23 @@ class Orders:
         self._last_reply = reply
         self.send(reply)
 
-    def _receive(self, envelope: Envelope | None) -> None:
-        """On the link's thread."""
-        if envelope is None:
-            self._preemption.active = False
-            self._newest_store._close()
-            self._inbox.close()
-            if not self.ended and self._last_order < sys.maxsize:
-                print(f"ttp: rank {self._hello.rank} lost the controller, so no fault can be repaired", file=sys.stderr)
+    def _stuck_s(self) -> float:
+        return math.inf if self._standing.held else self._activity.waited_s()
+
+    def _on_absence(self, absent: bool) -> None:
+        if self._last_order == sys.maxsize:
             return
+        self._preemption.active = not absent
+        self._inbox.close() if absent else self._inbox.reopen()
+        if absent:
+            seconds = self._link.welcome.controller_timeout_s
+            print(
+                f"ttp: rank {self._hello.rank} has had no controller for {seconds:g} s, so a fault ends it",
+                file=sys.stderr,
+            )
+
+    def _receive(self, envelope: Envelope) -> None:
+        """On the link's thread."""
         if isinstance(envelope.body, Order):
             self._handlers.parameter = envelope.body.parameter
         match envelope.body:
@@ -208,11 +218,13 @@ class Orders:
                 if order.number > self._last_aside and envelope.generation == self._newest_store.generation:
                     self._last_aside = order.number
                     self._deliver_aside(Delivery.now(order, self._newest_store))
+            case Order(actions=(Action.RESUME,)) if envelope.generation == self._let_go_in:
+                pass  # A controller says it again if a stream has broken.
             case Order() as order if order.number > self._last_order:
                 self._deliver(order, envelope.generation)
             case Order() as order if self._last_reply and order.number == self._last_order == self._last_reply.order:
                 self.send(self._last_reply)
-            case Refusal(reason):
+            case Refusal(reason) if self._last_order < sys.maxsize:
                 self._deliver(Order(0, (Action.EXIT,), 0, failure=reason), envelope.generation)
 
     def _deliver_aside(self, delivery: Delivery) -> None:
@@ -231,6 +243,8 @@ class Orders:
     def _deliver(self, order: Order, generation: int) -> None:
         ending, rejoining = Action.EXIT in order.actions, Action.REJOIN in order.actions
         self._last_order = sys.maxsize if ending else order.number
+        if Action.RESUME in order.actions:
+            self._let_go_in = generation
         if rejoining and "rejoin" not in self._handlers:
             self._reply(Reply(order.number, Fault(0, "UsageError: it has no rejoin handler")))
             return
@@ -301,7 +315,7 @@ class Orders:
 
     def _carry_out(self, delivery: Delivery) -> None:
         order, standing, inexact, checksums = delivery.order, self._standing, "", None
-        self._activity.phase = "a recovery"
+        self._activity.phase, self._activity.received = "a recovery", None
         try:
             if Action.RELOAD in order.actions and self.saving.background.publishing:
                 self.saving.background.wait(order.timeout_s / 2)  # It may be the one to load.
@@ -315,7 +329,7 @@ class Orders:
         except Exception as error:
             self._reply(Reply(order.number, error=self._describe(error)))
         else:
-            self._reply(Reply(order.number, inexact=inexact, checksums=checksums))
+            self._reply(Reply(order.number, inexact=inexact, checksums=checksums, received=self._activity.received))
 
     def _act(self, action: Action, delivery: Delivery) -> str:
         """Returns why the result is not exact, if it is not."""

@@ -8,7 +8,6 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -24,7 +23,7 @@ from ttp.core.messages import (
     ReplicaGroup,
     StopRequest,
 )
-from ttp.core.replicas import check_groups
+from ttp.core.replicas import check_groups, declare
 from ttp.errors import ControllerLost, FaultKind, Interrupted, UsageError
 from ttp.faults.injector import Injector
 from ttp.processor import environment
@@ -32,14 +31,17 @@ from ttp.processor.activity import Activity
 from ttp.processor.contexts import Context, Handlers
 from ttp.processor.dispatch import Dispatch
 from ttp.processor.faults import Classifier
-from ttp.processor.link import Link
 from ttp.processor.orders import Orders
 from ttp.processor.signals import Preemption
 from ttp.processor.standing import Standing
 from ttp.processor.store import Store
 from ttp.storage import checkpoints
+from ttp.storage.journal import check_shared
+from ttp.wire.channel import CONNECT_TIMEOUT_S
+from ttp.wire.uplink import Uplink
 
 MAX_SETUP_RECORD_BYTES = 16 << 20
+_LAUNCHED_PATIENCE_S = 3600
 
 
 class Processor:
@@ -62,11 +64,18 @@ class Processor:
         incarnation = environment.number("TTP_INCARNATION") if "TTP_INCARNATION" in os.environ else None
         self._pid = os.getpid()
         # `injector`, `standing`, `activity` and `preemption` are for ttp's own adapters, and may change.
-        self.injector = Injector(self.rank, environment.run_directory(run_dir).injected.absolute())
-        channel = environment.channel(run_dir, controller)
+        directory = environment.run_directory(run_dir)
+        self.injector = Injector(self.rank, directory.injected.absolute())
         hello = Hello(self.rank, self.world_size, socket.gethostname(), self._pid, incarnation)
-        self._link = link = Link(channel, hello)
-        welcome = link.welcome
+        self._link = link = Uplink(hello, environment.controllers(directory, controller), environment.dialer(directory))
+        # A launcher has checked the address, and ends its ranks if the job does.
+        welcome = link.wait_for_welcome(CONNECT_TIMEOUT_S if incarnation is None else _LAUNCHED_PATIENCE_S)
+        try:
+            host = environment.local_host(link.controllers[0])
+            check_shared(welcome.shared * (incarnation is None), welcome.run)
+        except UsageError:
+            link.close()
+            raise
         self.replacement = welcome.replacement
         self.checkpoint = checkpoints.final_path(Path(welcome.checkpoint), welcome.step) if welcome.checkpoint else None
         self.setup_record = welcome.setup_record
@@ -74,7 +83,7 @@ class Processor:
         self.activity = Activity()
         self._handlers = Dispatch(self.injector.reach)
         self.preemption = Preemption(self._request_stop, lambda: standing.updating or standing.held)
-        self._orders = Orders(hello, link, channel.local_host, standing, self._handlers, self.activity, self.preemption)
+        self._orders = Orders(hello, link, host, standing, self._handlers, self.activity, self.preemption)
         self._has_private_state = False
         self._told: set[tuple[int, str]] = set()
         self.preemption.install()
@@ -121,7 +130,6 @@ class Processor:
         self, groups: Sequence[ReplicaGroup], *, has_private_state: bool = False, setup_record: bytes = b""
     ) -> None:
         """Reports this rank's replica groups and waits until training may begin. A replacement is repaired here."""
-        groups = tuple(replace(group, ranks=tuple(sorted(group.ranks)), shift=group.shift or None) for group in groups)
         check_groups(self.rank, self.world_size, groups)
         for name in ("repair", "save"):
             if name not in self._handlers:
@@ -132,7 +140,7 @@ class Processor:
         self.preemption.install()
         self.reach("set-up")
         abilities = "reload" in self._handlers, "downgrade_rebuild" in self._handlers
-        self._orders.declare(Ready(groups, has_private_state, setup_record, *abilities))
+        self._orders.declare(Ready(tuple(map(declare, groups)), has_private_state, setup_record, *abilities))
         self.wait_for_verdict()
 
     def wait_to_rejoin(self) -> bool:

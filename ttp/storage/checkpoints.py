@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +31,8 @@ def final_path(directory: Path, step: int) -> Path:
     return directory / f"step-{step:09d}"
 
 
-def staging_path(directory: Path, step: int, generation: int) -> Path:
-    return directory / f"{_PARTIAL}{generation:09d}-{step:012d}"
+def staging_path(directory: Path, step: int, generation: int, attempt: int = 0) -> Path:
+    return directory / f"{_PARTIAL}{generation:09d}-{attempt:020d}-{step:012d}"
 
 
 def steps(directory: Path) -> list[int]:
@@ -95,6 +96,31 @@ def prune(directory: Path, published: int, keep: int) -> None:
         if kept >= keep or (kept and not whole):
             remove(path)
         kept += whole
+
+
+def last_published(directory: Path) -> Path | None:
+    """Those saved with no majority count too. It is not verified."""
+    places = [*_sides(directory), directory]
+    found = [(step, order, final_path(place, step)) for order, place in enumerate(places) for step in steps(place)]
+    return max(found)[2] if found else None
+
+
+def gather(directory: Path, newest_step: int) -> Checkpoint | None:
+    """Moves in the newest checkpoint that was saved with no majority, if it is newer, and removes the other such."""
+    sides = _sides(directory)
+    found = [each for side in reversed(sides) if (each := newest(side)[0]) and each.step > newest_step]
+    best = max(found, key=lambda each: (each.step, not each.inexact), default=None)
+    if best:
+        publish(best.path, final_path(directory, best.step))
+    for side in sides:
+        remove(side)
+    return best
+
+
+def _sides(directory: Path) -> list[Path]:
+    """In the order of their terms."""
+    terms = {path: re.fullmatch(r"term-([0-9]+)-[0-9a-f]+", path.name) for path in directory.glob("term-*")}
+    return [path for _, path in sorted((int(match[1]), path) for path, match in terms.items() if match)]
 
 
 def newest(directory: Path) -> tuple[Checkpoint | None, list[str]]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttp.core.incident import IncidentReport
-from ttp.errors import UsageError
+from ttp.errors import Taken, UsageError
+from ttp.storage.journal import Mark
 
 INCIDENT_FORMAT = 1
 
@@ -41,6 +42,10 @@ class RunDir:
         return self.path / "injected"
 
     @property
+    def journal(self) -> Path:
+        return self.path / "journal"
+
+    @property
     def holder(self) -> Path:
         return self.path / "controller.json"
 
@@ -60,18 +65,14 @@ class RunDir:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UsageError(
+                raise Taken(
                     f"the job in {self.path} is held by {self._describe_holder()}. "
                     "Stop that controller, or give another --run-dir."
                 ) from None
-            self.announce()
-            try:
-                yield
-            finally:
-                self.holder.unlink(missing_ok=True)
+            yield
 
     def announce(self, **addresses: str) -> None:
-        staging = self.holder.with_suffix(".new")
+        staging = self.holder.with_suffix(f".{os.getpid()}")
         staging.write_text(json.dumps({"pid": os.getpid(), "host": socket.gethostname(), **addresses}))
         staging.replace(self.holder)
 
@@ -81,9 +82,18 @@ class RunDir:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def controller_address(self) -> str:
-        if address := self.live_address():
-            return address
+    def withdraw(self, address: str) -> None:
+        if self.live_address() == address:  # or another controller has taken over
+            self.holder.unlink(missing_ok=True)
+
+    def live_addresses(self) -> list[str]:
+        """The leader's first, as far as is known."""
+        mark = Mark.read(self.checkpoints)
+        return list(dict.fromkeys(filter(None, (self.live_address(), *(mark.controllers if mark else ())))))
+
+    def controller_addresses(self) -> list[str]:
+        if addresses := self.live_addresses():
+            return addresses
         raise UsageError(
             f"no controller serves {self.path}. Start ttp-controller with this --run-dir, or set TTP_CONTROLLER."
         )
@@ -118,4 +128,4 @@ class RunDir:
             holder = json.loads(self.holder.read_text())
         except FileNotFoundError:
             return "a controller that is starting or stopping"
-        return f"process {holder['pid']} on {holder['host']} ({holder.get('address', 'not listening yet')})"
+        return f"process {holder['pid']} on {holder['host']} ({holder['address']})"

@@ -65,6 +65,15 @@ class Communicator:
         self._outstanding: set[Pending] = set()
         self._exchanging: list[Any] = []
 
+    @property
+    def host(self) -> str:
+        """The address or the interface that it listens on."""
+        return os.environ.get("GLOO_SOCKET_IFNAME") or self._store.host
+
+    def received(self) -> int:
+        """Bytes, on all its connections. May be called from any thread."""
+        return sum(each.received() for each in connections() if self.owns(each.local, each.peer))
+
     def connect(self) -> None:
         self.group = self.run(self._form, self.waits.plain("connecting")).result()
 

@@ -30,7 +30,7 @@ class Handlers:
         self.leaving = ""
         self.at_end = False  # so the state will stay as it is while it is written
         self._rank, self._plane, self._protected = processor.rank, plane, protected
-        self._guard, self._updates = guard, updates
+        self._guard, self._updates, self._activity = guard, updates, processor.activity
         self._peer_note = b""  # for a rank whose own is lost
         self._new = processor.replacement
         self._reloaded = False
@@ -69,7 +69,7 @@ class Handlers:
                 own = notes.get((self._rank, context.step))
                 transfer.send_bytes(world, move.destination, own.blob if own else self._protected.note())
             else:
-                snapshot = transfer.receive_snapshot(world, move.source, state)
+                snapshot = transfer.receive_snapshot(world, move.source, state, self._activity)
                 self._peer_note = transfer.receive_bytes(world, move.source)
                 self._protected.load_full(snapshot)
         for copy in context.private:

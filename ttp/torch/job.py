@@ -144,7 +144,7 @@ class Job:
             assert plane.rerun
             plane.rerun.run(lambda: guard.start_at(processor.step, afresh=True))
         loop = Loop(processor, plane, protected, guard)
-        everyone = ReplicaGroup(tuple(range(self.world_size)), count=self.world_size)
+        everyone = ReplicaGroup(range(self.world_size), count=self.world_size)
         processor.start([everyone], has_private_state=True, setup_record=record)
         if plane.rerun:
             plane.rerun.give_up("training has begun")

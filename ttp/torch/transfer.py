@@ -1,9 +1,13 @@
 """Moves state from rank to rank over the training's own connections."""
 
+import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
+from ttp.core.messages import Received
+from ttp.processor.activity import Activity
 from ttp.torch.gloo import Communicator
 from ttp.torch.packing import Packed, allocate, dumps, is_dense, loads, raw_bytes, spec_of
 from ttp.torch.protected import Snapshot
@@ -26,15 +30,29 @@ def receive_bytes(world: Communicator, peer: int) -> bytes:
 
 
 def send_snapshot(world: Communicator, peer: int, snapshot: Snapshot) -> None:
-    send_bytes(world, peer, dumps({name: (p.blob, list(map(spec_of, p.large))) for name, p in snapshot.items()}))
+    contents = {name: (packed.blob, list(map(spec_of, packed.large))) for name, packed in snapshot.items()}
+    send_bytes(world, peer, dumps((world.host, contents)))
     for window in _windows(snapshot):
         world.exchange([(raw_bytes(tensor).cpu(), peer) for tensor in window], [], _TAG)
 
 
-def receive_snapshot(world: Communicator, peer: int, own: Snapshot) -> Snapshot:
+def receive_snapshot(world: Communicator, peer: int, own: Snapshot, activity: Activity) -> Snapshot:
+    began_s, activity.receiving = time.monotonic(), world.received
+    try:
+        header = receive_bytes(world, peer)
+        host, contents = loads(header)
+        snapshot = _receive_tensors(world, peer, own, contents)
+    finally:
+        activity.receiving = None
+    size = len(header) + sum(tensor.nbytes for packed in snapshot.values() for tensor in packed.large)
+    activity.received = Received(size, time.monotonic() - began_s, f"from {host} to {world.host}")
+    return snapshot
+
+
+def _receive_tensors(world: Communicator, peer: int, own: Snapshot, contents: dict[str, Any]) -> Snapshot:
     """Straight into this rank's own tensors, for each object whose tensors match the peer's."""
     snapshot = {}
-    for name, (blob, specs) in loads(receive_bytes(world, peer)).items():
+    for name, (blob, specs) in contents.items():
         mine = own[name].large
         in_place = list(map(spec_of, mine)) == specs and all(map(is_dense, mine))
         snapshot[name] = Packed(blob, mine if in_place else list(map(allocate, specs)))

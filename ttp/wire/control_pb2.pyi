@@ -5,11 +5,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Frame(_message.Message):
+    __slots__ = ("envelopes", "alive")
+    ENVELOPES_FIELD_NUMBER: _ClassVar[int]
+    ALIVE_FIELD_NUMBER: _ClassVar[int]
+    envelopes: _containers.RepeatedScalarFieldContainer[bytes]
+    alive: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, envelopes: _Optional[_Iterable[bytes]] = ..., alive: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "inexact", "welcome", "refusal", "order", "entries", "launcher_hello", "lost", "stop_request", "traced", "replace", "notice", "outcome", "evict", "promote", "absent")
+    __slots__ = ("term", "generation", "incarnation", "lane", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "inexact", "welcome", "refusal", "order", "entries", "controllers", "leaderless", "ping", "plea", "closed", "launcher_hello", "lost", "stop_request", "traced", "node_ready", "replace", "notice", "outcome", "evict", "promote", "absent", "roll", "release", "note")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
@@ -26,19 +35,29 @@ class Envelope(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLERS_FIELD_NUMBER: _ClassVar[int]
+    LEADERLESS_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    PLEA_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
     LAUNCHER_HELLO_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     STOP_REQUEST_FIELD_NUMBER: _ClassVar[int]
     TRACED_FIELD_NUMBER: _ClassVar[int]
+    NODE_READY_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     EVICT_FIELD_NUMBER: _ClassVar[int]
     PROMOTE_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
+    ROLL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     term: int
     generation: int
     incarnation: int
+    lane: int
     hello: Hello
     ready: Ready
     fault: Fault
@@ -55,27 +74,36 @@ class Envelope(_message.Message):
     refusal: Refusal
     order: Order
     entries: Entries
+    controllers: Controllers
+    leaderless: Leaderless
+    ping: Ping
+    plea: Plea
+    closed: Closed
     launcher_hello: LauncherHello
     lost: Lost
     stop_request: StopRequest
     traced: Traced
+    node_ready: NodeReady
     replace: Replace
     notice: Notice
     outcome: Outcome
     evict: Evict
     promote: Promote
     absent: Absent
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., absent: _Optional[_Union[Absent, _Mapping]] = ...) -> None: ...
+    roll: Roll
+    release: Release
+    note: Note
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., lane: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., controllers: _Optional[_Union[Controllers, _Mapping]] = ..., leaderless: _Optional[_Union[Leaderless, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., plea: _Optional[_Union[Plea, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., node_ready: _Optional[_Union[NodeReady, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., absent: _Optional[_Union[Absent, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., note: _Optional[_Union[Note, _Mapping]] = ...) -> None: ...
 
-class ReplicaGroup(_message.Message):
-    __slots__ = ("ranks", "count", "shift")
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+class Declaration(_message.Message):
+    __slots__ = ("spans", "count", "shift")
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SHIFT_FIELD_NUMBER: _ClassVar[int]
-    ranks: _containers.RepeatedScalarFieldContainer[int]
+    spans: _containers.RepeatedScalarFieldContainer[int]
     count: int
     shift: int
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., shift: _Optional[int] = ...) -> None: ...
+    def __init__(self, spans: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., shift: _Optional[int] = ...) -> None: ...
 
 class PrivateCopy(_message.Message):
     __slots__ = ("owner", "step", "exact")
@@ -180,20 +208,24 @@ class Savers(_message.Message):
     def __init__(self, kind: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("rank", "world_size", "host", "pid", "incarnation", "protocol")
+    __slots__ = ("rank", "world_size", "host", "pid", "incarnation", "protocol", "token", "run")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     host: str
     pid: int
     incarnation: int
     protocol: int
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
+    token: int
+    run: str
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., protocol: _Optional[int] = ..., token: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("groups", "has_private_state", "setup_record", "can_reload", "can_shrink")
@@ -202,12 +234,12 @@ class Ready(_message.Message):
     SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
     CAN_RELOAD_FIELD_NUMBER: _ClassVar[int]
     CAN_SHRINK_FIELD_NUMBER: _ClassVar[int]
-    groups: _containers.RepeatedCompositeFieldContainer[ReplicaGroup]
+    groups: _containers.RepeatedCompositeFieldContainer[Declaration]
     has_private_state: bool
     setup_record: bytes
     can_reload: bool
     can_shrink: bool
-    def __init__(self, groups: _Optional[_Iterable[_Union[ReplicaGroup, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ..., can_reload: bool = ..., can_shrink: bool = ...) -> None: ...
+    def __init__(self, groups: _Optional[_Iterable[_Union[Declaration, _Mapping]]] = ..., has_private_state: bool = ..., setup_record: _Optional[bytes] = ..., can_reload: bool = ..., can_shrink: bool = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("step", "summary", "traceback", "location", "kind")
@@ -223,8 +255,18 @@ class Fault(_message.Message):
     kind: str
     def __init__(self, step: _Optional[int] = ..., summary: _Optional[str] = ..., traceback: _Optional[str] = ..., location: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
 
+class Received(_message.Message):
+    __slots__ = ("size", "seconds", "route")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    seconds: float
+    route: str
+    def __init__(self, size: _Optional[int] = ..., seconds: _Optional[float] = ..., route: _Optional[str] = ...) -> None: ...
+
 class Reply(_message.Message):
-    __slots__ = ("order", "error", "holdings", "inexact", "checksums", "missed_at", "boundary")
+    __slots__ = ("order", "error", "holdings", "inexact", "checksums", "missed_at", "boundary", "received")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +274,7 @@ class Reply(_message.Message):
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     MISSED_AT_FIELD_NUMBER: _ClassVar[int]
     BOUNDARY_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     order: int
     error: Fault
     holdings: Holdings
@@ -239,7 +282,8 @@ class Reply(_message.Message):
     checksums: Checksums
     missed_at: int
     boundary: int
-    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., missed_at: _Optional[int] = ..., boundary: _Optional[int] = ...) -> None: ...
+    received: Received
+    def __init__(self, order: _Optional[int] = ..., error: _Optional[_Union[Fault, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., inexact: _Optional[str] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., missed_at: _Optional[int] = ..., boundary: _Optional[int] = ..., received: _Optional[_Union[Received, _Mapping]] = ...) -> None: ...
 
 class Committed(_message.Message):
     __slots__ = ("step", "skipped")
@@ -250,7 +294,7 @@ class Committed(_message.Message):
     def __init__(self, step: _Optional[int] = ..., skipped: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("step", "wait", "excused_s", "work_s", "work_steps", "calls", "probe", "phase", "stack")
+    __slots__ = ("step", "wait", "excused_s", "work_s", "work_steps", "calls", "probe", "phase", "stack", "received")
     STEP_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     EXCUSED_S_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +304,7 @@ class Heartbeat(_message.Message):
     PROBE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     step: int
     wait: Wait
     excused_s: float
@@ -269,7 +314,8 @@ class Heartbeat(_message.Message):
     probe: int
     phase: str
     stack: str
-    def __init__(self, step: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., excused_s: _Optional[float] = ..., work_s: _Optional[float] = ..., work_steps: _Optional[int] = ..., calls: _Optional[int] = ..., probe: _Optional[int] = ..., phase: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
+    received: int
+    def __init__(self, step: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., excused_s: _Optional[float] = ..., work_s: _Optional[float] = ..., work_steps: _Optional[int] = ..., calls: _Optional[int] = ..., probe: _Optional[int] = ..., phase: _Optional[str] = ..., stack: _Optional[str] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Differing(_message.Message):
     __slots__ = ()
@@ -294,20 +340,60 @@ class Goodbye(_message.Message):
     def __init__(self, step: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("incarnation", "heartbeat_s", "replacement", "step", "checkpoint", "setup_record")
+    __slots__ = ("incarnation", "heartbeat_s", "replacement", "step", "checkpoint", "setup_record", "run", "controllers", "saving", "quorum_timeout_s", "controller_timeout_s", "shared", "world_size", "node")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_S_FIELD_NUMBER: _ClassVar[int]
     REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SETUP_RECORD_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLERS_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     heartbeat_s: float
     replacement: bool
     step: int
     checkpoint: str
     setup_record: bytes
-    def __init__(self, incarnation: _Optional[int] = ..., heartbeat_s: _Optional[float] = ..., replacement: bool = ..., step: _Optional[int] = ..., checkpoint: _Optional[str] = ..., setup_record: _Optional[bytes] = ...) -> None: ...
+    run: str
+    controllers: _containers.RepeatedScalarFieldContainer[str]
+    saving: bool
+    quorum_timeout_s: float
+    controller_timeout_s: float
+    shared: str
+    world_size: int
+    node: str
+    def __init__(self, incarnation: _Optional[int] = ..., heartbeat_s: _Optional[float] = ..., replacement: bool = ..., step: _Optional[int] = ..., checkpoint: _Optional[str] = ..., setup_record: _Optional[bytes] = ..., run: _Optional[str] = ..., controllers: _Optional[_Iterable[str]] = ..., saving: bool = ..., quorum_timeout_s: _Optional[float] = ..., controller_timeout_s: _Optional[float] = ..., shared: _Optional[str] = ..., world_size: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
+
+class Controllers(_message.Message):
+    __slots__ = ("addresses",)
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Leaderless(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Plea(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Closed(_message.Message):
+    __slots__ = ("for_good",)
+    FOR_GOOD_FIELD_NUMBER: _ClassVar[int]
+    for_good: bool
+    def __init__(self, for_good: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason",)
@@ -316,7 +402,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients", "movable", "carried", "growing", "parameter")
+    __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients", "movable", "carried", "growing", "parameter", "attempt")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +423,7 @@ class Order(_message.Message):
     CARRIED_FIELD_NUMBER: _ClassVar[int]
     GROWING_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     number: int
     actions: _containers.RepeatedScalarFieldContainer[str]
     timeout_s: float
@@ -357,7 +444,8 @@ class Order(_message.Message):
     carried: _containers.RepeatedCompositeFieldContainer[Carry]
     growing: bool
     parameter: str
-    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ..., check_gradients: bool = ..., movable: bool = ..., carried: _Optional[_Iterable[_Union[Carry, _Mapping]]] = ..., growing: bool = ..., parameter: _Optional[str] = ...) -> None: ...
+    attempt: int
+    def __init__(self, number: _Optional[int] = ..., actions: _Optional[_Iterable[str]] = ..., timeout_s: _Optional[float] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., private: _Optional[_Iterable[_Union[PrivateTransfer, _Mapping]]] = ..., savers: _Optional[_Iterable[_Union[Savers, _Mapping]]] = ..., checkpoints: _Optional[str] = ..., inexact: _Optional[str] = ..., failure: _Optional[str] = ..., signal: _Optional[int] = ..., keep: _Optional[int] = ..., checksum_every: _Optional[int] = ..., checksum_until: _Optional[int] = ..., skip: bool = ..., check_gradients: bool = ..., movable: bool = ..., carried: _Optional[_Iterable[_Union[Carry, _Mapping]]] = ..., growing: bool = ..., parameter: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("key", "value")
@@ -380,14 +468,32 @@ class Entries(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class LauncherHello(_message.Message):
-    __slots__ = ("world_size", "ranks", "spares")
-    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("ranks", "world_size", "spares", "host", "node_rank", "master", "controller", "protocol", "token", "run")
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     SPARES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    MASTER_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ranks: int
     world_size: int
-    ranks: _containers.RepeatedScalarFieldContainer[int]
     spares: int
-    def __init__(self, world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., spares: _Optional[int] = ...) -> None: ...
+    host: str
+    node_rank: int
+    master: str
+    controller: str
+    protocol: int
+    token: int
+    run: str
+    def __init__(self, ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., spares: _Optional[int] = ..., host: _Optional[str] = ..., node_rank: _Optional[int] = ..., master: _Optional[str] = ..., controller: _Optional[str] = ..., protocol: _Optional[int] = ..., token: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
+
+class NodeReady(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Lost(_message.Message):
     __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack")
@@ -420,14 +526,24 @@ class StopRequest(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., signal: _Optional[int] = ...) -> None: ...
 
 class Replace(_message.Message):
-    __slots__ = ("rank", "incarnation", "beside")
+    __slots__ = ("rank", "incarnation", "beside", "node", "master")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     BESIDE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    MASTER_FIELD_NUMBER: _ClassVar[int]
     rank: int
     incarnation: int
     beside: bool
-    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., beside: bool = ...) -> None: ...
+    node: str
+    master: str
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., beside: bool = ..., node: _Optional[str] = ..., master: _Optional[str] = ...) -> None: ...
+
+class Roll(_message.Message):
+    __slots__ = ("processes",)
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    processes: _containers.RepeatedCompositeFieldContainer[Replace]
+    def __init__(self, processes: _Optional[_Iterable[_Union[Replace, _Mapping]]] = ...) -> None: ...
 
 class Promote(_message.Message):
     __slots__ = ("rank", "incarnation")
@@ -474,3 +590,45 @@ class Outcome(_message.Message):
     requeue: bool
     stopped: bool
     def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Stamp(_message.Message):
+    __slots__ = ("term", "index")
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    term: int
+    index: int
+    def __init__(self, term: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("kind", "sender", "run", "term", "stamp", "leader", "since", "entries", "voters", "outgoing", "silence_s", "part", "more")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    VOTERS_FIELD_NUMBER: _ClassVar[int]
+    OUTGOING_FIELD_NUMBER: _ClassVar[int]
+    SILENCE_S_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    sender: str
+    run: str
+    term: int
+    stamp: Stamp
+    leader: str
+    since: Stamp
+    entries: _containers.RepeatedCompositeFieldContainer[Entry]
+    voters: _containers.RepeatedScalarFieldContainer[str]
+    outgoing: _containers.RepeatedScalarFieldContainer[str]
+    silence_s: float
+    part: int
+    more: bool
+    def __init__(self, kind: _Optional[str] = ..., sender: _Optional[str] = ..., run: _Optional[str] = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[Stamp, _Mapping]] = ..., leader: _Optional[str] = ..., since: _Optional[_Union[Stamp, _Mapping]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., voters: _Optional[_Iterable[str]] = ..., outgoing: _Optional[_Iterable[str]] = ..., silence_s: _Optional[float] = ..., part: _Optional[int] = ..., more: bool = ...) -> None: ...

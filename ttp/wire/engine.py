@@ -7,7 +7,7 @@ from typing import Any
 
 from ttp.core import requests
 from ttp.wire import engine_pb2
-from ttp.wire.codec import plain, reader
+from ttp.wire.codec import parse, plain, reader
 
 _DESCRIPTOR: Any = engine_pb2.DESCRIPTOR.services_by_name["Engine"]
 SERVICE: str = _DESCRIPTOR.full_name
@@ -30,7 +30,7 @@ def write(message: object) -> bytes:
 
 
 def _read(name: str, data: bytes) -> Any:
-    return reader(getattr(requests, name))(getattr(engine_pb2, name).FromString(data))
+    return reader(getattr(requests, name))(parse(getattr(engine_pb2, name), data))
 
 
 # By the class of their request.

@@ -152,7 +152,7 @@ class Offer(_message.Message):
     def __init__(self, number: _Optional[int] = ..., incident: _Optional[int] = ..., strategies: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class IncidentReport(_message.Message):
-    __slots__ = ("number", "ranks", "cause", "strategy", "recovered", "step", "steps_redone", "duration_s", "phases_s", "inexact", "traceback", "kind", "skipped", "redone_at_least", "training_ranks", "world_size", "time")
+    __slots__ = ("number", "ranks", "cause", "strategy", "recovered", "step", "steps_redone", "duration_s", "phases_s", "inexact", "traceback", "kind", "skipped", "redone_at_least", "training_ranks", "world_size", "time", "transferred", "transfer_rate", "route")
     class PhasesSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +177,9 @@ class IncidentReport(_message.Message):
     TRAINING_RANKS_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_RATE_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
     number: int
     ranks: _containers.RepeatedScalarFieldContainer[int]
     cause: str
@@ -194,7 +197,10 @@ class IncidentReport(_message.Message):
     training_ranks: int
     world_size: int
     time: float
-    def __init__(self, number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., strategy: _Optional[str] = ..., recovered: bool = ..., step: _Optional[int] = ..., steps_redone: _Optional[int] = ..., duration_s: _Optional[float] = ..., phases_s: _Optional[_Mapping[str, float]] = ..., inexact: _Optional[str] = ..., traceback: _Optional[str] = ..., kind: _Optional[str] = ..., skipped: bool = ..., redone_at_least: bool = ..., training_ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+    transferred: int
+    transfer_rate: float
+    route: str
+    def __init__(self, number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., strategy: _Optional[str] = ..., recovered: bool = ..., step: _Optional[int] = ..., steps_redone: _Optional[int] = ..., duration_s: _Optional[float] = ..., phases_s: _Optional[_Mapping[str, float]] = ..., inexact: _Optional[str] = ..., traceback: _Optional[str] = ..., kind: _Optional[str] = ..., skipped: bool = ..., redone_at_least: bool = ..., training_ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., time: _Optional[float] = ..., transferred: _Optional[int] = ..., transfer_rate: _Optional[float] = ..., route: _Optional[str] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("text", "details")
@@ -229,7 +235,7 @@ class RankStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., incarnation: _Optional[int] = ..., carrier: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("stage", "step", "world_size", "training_ranks", "strategies", "incidents", "checkpoint", "detail", "offer", "ranks")
+    __slots__ = ("stage", "step", "world_size", "training_ranks", "strategies", "incidents", "checkpoint", "detail", "offer", "ranks", "nodes", "controllers", "term")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +246,9 @@ class JobStatus(_message.Message):
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLERS_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
     stage: str
     step: int
     world_size: int
@@ -250,4 +259,17 @@ class JobStatus(_message.Message):
     detail: str
     offer: Offer
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
-    def __init__(self, stage: _Optional[str] = ..., step: _Optional[int] = ..., world_size: _Optional[int] = ..., training_ranks: _Optional[int] = ..., strategies: _Optional[_Iterable[str]] = ..., incidents: _Optional[int] = ..., checkpoint: _Optional[int] = ..., detail: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
+    controllers: _containers.RepeatedScalarFieldContainer[str]
+    term: int
+    def __init__(self, stage: _Optional[str] = ..., step: _Optional[int] = ..., world_size: _Optional[int] = ..., training_ranks: _Optional[int] = ..., strategies: _Optional[_Iterable[str]] = ..., incidents: _Optional[int] = ..., checkpoint: _Optional[int] = ..., detail: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., controllers: _Optional[_Iterable[str]] = ..., term: _Optional[int] = ...) -> None: ...
+
+class NodeStatus(_message.Message):
+    __slots__ = ("name", "state", "node_rank")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: str
+    node_rank: int
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., node_rank: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,7 @@
+import pytest
+from chained import Chained
+
+
+@pytest.fixture
+def job(tmp_path, network):
+    return Chained(tmp_path, network)
