@@ -48,7 +48,7 @@ def test_a_rank_that_only_pings_or_that_gdb_has_stopped_is_left_alone():
     cluster.handle(LauncherHello(4, host="a", token=1))
     cluster.handle(FromNode("a", Traced((2,), True)))
     for _ in range(30):
-        cluster.handle(Pulse(1, 0))
+        cluster.handle(Pulse([(1, 0)]))
         cluster.handle(FromNode("a", Heartbeat(0)))
         cluster.wait(1)
     assert replaced(cluster) == []

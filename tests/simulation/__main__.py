@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from simulation.world import World
+from simulation.fleet import world_for
 
 
 def run(seed):
-    world = World(seed)
+    world = world_for(seed)
     try:
         return world.run(), world.events, len(world.reports)
     except Exception as error:
@@ -24,7 +24,7 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED")
     args = parser.parse_args()
     if args.replay is not None:
-        world = World(args.replay, trace=print)
+        world = world_for(args.replay, trace=print)
         print(world.group, world.policy)
         print(world.run())
         return

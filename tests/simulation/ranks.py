@@ -37,8 +37,8 @@ class Process:
         self.leaving, self.replaceable = "", False
         self.error = None  # to be raised at the next chance
         self.inbox, self.last_order, self.last_aside, self.last_reply = deque(), 0, 0, None
-        self.snapshot = self.wait = self.advancing = self.welcome = None
-        self.waits, self.unread = 0, deque()
+        self.snapshot = self.wait = self.advancing = self.welcome = self.let_go_in = None
+        self.waits, self.unread, self.late_commits = 0, deque(), 0
         self.carriers, self.passed, self.limit, self.halt = {}, -1, None, None
         self.thread, self.blocked_on = self.life(), None
 
@@ -74,7 +74,10 @@ class Process:
                     self.send(Reply(order.number, boundary=self.limit))
                 else:
                     self.limit, self.halt = (order.step, order) if action is Action.HALT else (None, None)
+        elif action is Action.RESUME and generation == self.let_go_in:
+            pass
         elif order.number > self.last_order:
+            self.let_go_in = generation if action is Action.RESUME else self.let_go_in
             self.last_order, self.generation = order.number, generation
             if action in (Action.STOP, Action.REJOIN) or order.failure:
                 self.inbox.clear()
@@ -101,8 +104,7 @@ class Process:
         world = self.world
         yield world.moment()
         world.hello(self)
-        if not self.welcome:
-            return
+        yield lambda: self.welcome
         self.step = self.welcome.step
         if not self.welcome.replacement:
             self.label = GOOD
@@ -226,9 +228,15 @@ class Process:
             arrived[self.rank] = self.label
         self.begin_wait(what)
         size = world.size - len(self.carriers)
-        yield lambda: len(arrived) == size or self.stopped or key[0] in world.broken
+        together = world.meet(key, self)
+        yield lambda: (len(arrived) == size and together()) or self.stopped or key[0] in world.broken
         self.wait = None
-        if len(arrived) < size or self.stopped or (key[0] in world.broken and world.rng.random() < 0.5):
+        if (
+            len(arrived) < size
+            or not together()
+            or self.stopped
+            or (key[0] in world.broken and world.rng.random() < 0.5)
+        ):
             if not self.stopped:
                 self.fail(FaultKind.COMMUNICATION)
             raise Cut
@@ -329,7 +337,8 @@ class Process:
         arrived = world.arrived.setdefault((generation, "restore"), {})
         arrived[self.rank] = (self.step, self.label)
         self.carriers = {each.rank: each.carrier for each in order.carried}
-        yield lambda: len(arrived) == world.size - len(self.carriers) or self.generation > generation
+        together = world.meet((generation, "restore"), self)
+        yield lambda: (len(arrived) == world.size - len(self.carriers) and together()) or self.generation > generation
         if self.generation > generation:
             return
         sources = [move.source for move in order.transfers if move.destination == self.rank]

@@ -91,17 +91,9 @@ class World:
         self.suspended_until, self._tick_s, self.events = 0.0, None, 0
 
     def run(self):
-        for rank in range(self.size):
-            self.current[rank] = self.start(rank, 0)
-        self.job.state.spares = self.rng.choice([0, 1])
-        self.operators.plan()
-        kinds = HARMLESS if self.harmless else HARMLESS | HARMFUL
-        time_s = self.rng.choice([0, 0.3, 0.6])
-        for _ in range(self.rng.randint(1, 10)):
-            time_s += self.rng.expovariate(self.rng.choice([0.5, 2, 20]))
-            self.later(time_s, self.strike, self.rng.choices(list(kinds), list(kinds.values()))[0])
+        self.begin()
         try:
-            while not self.outcome:
+            while not self.over():
                 assert self._queue, "nothing more can happen"
                 due_s, _, function, arguments = heapq.heappop(self._queue)
                 self.now = max(self.now, due_s, self.suspended_until)
@@ -114,6 +106,24 @@ class World:
         except Undetectable:
             return "undetectable"
         return self.check_outcome()
+
+    def over(self):
+        return self.outcome
+
+    def meet(self, key, process):
+        """Returns whether it can reach the others in this collective."""
+        return lambda: True
+
+    def begin(self):
+        for rank in range(self.size):
+            self.current[rank] = self.start(rank, 0)
+        self.job.state.spares = self.rng.choice([0, 1])
+        self.operators.plan()
+        kinds = HARMLESS if self.harmless else HARMLESS | HARMFUL
+        time_s = self.rng.choice([0, 0.3, 0.6])
+        for _ in range(self.rng.randint(1, 10)):
+            time_s += self.rng.expovariate(self.rng.choice([0.5, 2, 20]))
+            self.later(time_s, self.strike, self.rng.choices(list(kinds), list(kinds.values()))[0])
 
     def later(self, delay_s, function, *arguments):
         heapq.heappush(self._queue, (self.now + delay_s, next(self._numbers), function, arguments))
@@ -156,7 +166,7 @@ class World:
     def pulse(self, process):
         if process.alive and process.connected:
             if process.mute and not process.frozen:
-                self.handle(Pulse(process.rank, process.incarnation))
+                self.handle(Pulse([(process.rank, process.incarnation)]))
             elif not process.frozen:
                 process.beat()
             self.later(1, self.pulse, process)

@@ -39,12 +39,10 @@ _TRACER_POLL_S = 0.5
 
 
 class Launcher:
-    def __init__(
-        self, spec: NodeSpec, pool: Pool, link: Uplink, say: Callable[[str, str], None], environment: dict[str, str]
-    ) -> None:
+    def __init__(self, spec: NodeSpec, pool: Pool, link: Uplink, say: Callable[[str, str], None]) -> None:
         self.interrupted = False
         self.released = False  # so the job goes on elsewhere
-        self._spec, self._pool, self._link, self._say, self._extra_environment = spec, pool, link, say, environment
+        self._spec, self._pool, self._link, self._say = spec, pool, link, say
         self._inbox: asyncio.Queue[object] = asyncio.Queue()
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._quiet, self._begun = asyncio.Event(), asyncio.Event()
@@ -80,7 +78,9 @@ class Launcher:
         return await self._wind_down(outcome)
 
     def _environment(self) -> dict[str, str]:
-        return {"TTP_CONTROLLER": ",".join(self._link.controllers), **self._extra_environment}
+        dialer = self._link.dialer
+        relay = {"TTP_RELAY": dialer.relay, "TTP_RELAY_SECRET": dialer.credentials.secret} if dialer.relay else {}
+        return {"TTP_CONTROLLER": ",".join(self._link.controllers), **relay}
 
     async def _keep_spares(self) -> None:
         try:

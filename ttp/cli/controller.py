@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import uvloop
 
 from ttp.cli.terminal import reporting_errors, say, show_failure, show_stop
 from ttp.controller.server import serve
@@ -27,7 +28,7 @@ def main(config: Path | None, **flags: str | None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s ttp: %(message)s")
     with reporting_errors():
         settings = load_settings(config, **flags)
-        outcome = asyncio.run(_run(settings))
+        outcome = uvloop.run(_run(settings))
     if outcome is None:
         say("this controller has left the job")
         return

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ttp.agent.relay import relaying
 from ttp.agent.spec import NodeSpec
 from ttp.cli.meeting import Meeting
 from ttp.cli.terminal import say
@@ -27,12 +28,12 @@ from ttp.wire.uplink import Uplink
 _POLL_S = 0.1
 _APPEAR_S = 5  # for credentials to show on a shared file system, once their controller listens
 _QUIET_S = 5
+_RELAY_ABOVE = 1024  # ranks
 
 
 @dataclass(frozen=True)
 class Joined:
     link: Uplink
-    credentials: Credentials
     controller: Controller | None
 
 
@@ -68,13 +69,14 @@ async def join(
             spec.master,
             controller.name if controller else "",
         )
-        link = Uplink(
-            hello, [controller.address] if controller and not meeting.endpoint else known, Dialer(credentials)
-        )
+        dialer = Dialer(credentials)
+        if settings.world_size > _RELAY_ABOVE if spec.relay is None else spec.relay:
+            dialer = await stack.enter_async_context(relaying(credentials))
+        link = Uplink(hello, [controller.address] if controller and not meeting.endpoint else known, dialer)
         stack.push_async_callback(asyncio.to_thread, link.close)
         await _wait_for_welcome(link, timeout_s, controller)
         await asyncio.to_thread(check_shared, link.welcome.shared, link.welcome.run)
-        yield Joined(link, credentials, controller)
+        yield Joined(link, controller)
 
 
 def _at_endpoint(settings: Settings, meeting: Meeting, local_host: str) -> Settings:

@@ -14,8 +14,6 @@ from ttp.cli.terminal import say, show_failure, show_stop
 from ttp.core.messages import REQUEUE_EXIT_CODE
 from ttp.errors import UsageError
 
-_RELAY_ABOVE = 1024  # ranks
-
 
 def launch(
     spec: NodeSpec,
@@ -34,7 +32,6 @@ def launch(
                 stack.push_async_callback(pool.close)
             # Imported while the template process does the program's own imports.
             from ttp.agent.launcher import Launcher
-            from ttp.agent.relay import relaying
             from ttp.cli.joining import join
 
             node = await stack.enter_async_context(join(spec, meeting, last_call_s, config, flags))
@@ -49,10 +46,7 @@ def launch(
             say(f"run directory {spec.run_dir}" + f"; this is node {node.link.welcome.node}" * bool(meeting.endpoint))
             for injection in spec.injections:
                 say(f"FAULT INJECTION IS ON: {injection}")
-            environment = {}
-            if spec.world_size > _RELAY_ABOVE if spec.relay is None else spec.relay:
-                environment = await stack.enter_async_context(relaying(node.credentials, node.link.welcome.heartbeat_s))
-            launcher = Launcher(spec, pool, node.link, say, environment)
+            launcher = Launcher(spec, pool, node.link, say)
             outcome = await launcher.run(signals)
             if launcher.released and node.controller:
                 await node.controller.retire()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import grpc
 
@@ -10,7 +10,7 @@ from ttp.core.messages import Note
 from ttp.wire import streams
 from ttp.wire.certs import CONTROLLER
 from ttp.wire.channel import CONFER
-from ttp.wire.codec import Envelope, Malformed, decode, encode
+from ttp.wire.codec import Envelope, Frame, Malformed, decode, encode
 from ttp.wire.credentials import Credentials
 
 log = logging.getLogger("ttp.controller")
@@ -59,8 +59,8 @@ class _Speaker:
     def __init__(self, colleagues: Colleagues) -> None:
         self._colleagues, self._name = colleagues, ""
 
-    def on_frame(self, envelopes: Sequence[bytes], alive: Sequence[int]) -> None:
-        for envelope in map(decode, envelopes):
+    def on_frame(self, frame: Frame) -> None:
+        for envelope in (decode(data) for _, data in frame.letters):
             if not isinstance(envelope.body, Note):
                 raise Malformed("controllers send only notes")
             self._name = envelope.body.sender

@@ -56,6 +56,7 @@ class Dispatcher:
         self._run_dir, self._founding = run_dir, founding
         self._journal = journal.Journal(run_dir.journal)
         self._timer: asyncio.TimerHandle | None = None
+        self._due_s = math.inf
         self._flushing = self._journal_failed = self._closed = False
 
     @property
@@ -73,38 +74,38 @@ class Dispatcher:
             self._timer.cancel()
 
     def handle(self, event: Event) -> None:
-        if not self._closed and self.seat.handle(event, self._loop.time()):
+        if not self._closed and self.seat.handle(event, time.monotonic()):
             self._flush_soon()
 
     def _on_note(self, note: Note) -> None:
-        self.seat.on_note(note, self._loop.time())
+        self.seat.on_note(note, time.monotonic())
         self._flush()
 
     def _on_gone(self, controller: str) -> None:
-        self.seat.on_gone(controller, self._loop.time())
+        self.seat.on_gone(controller, time.monotonic())
         self._flush()
 
     def _on_waiting(self, message: Hello | LauncherHello | Plea) -> None:
         if isinstance(message, Plea):
-            self.seat.on_plea(self._loop.time())
+            self.seat.on_plea(time.monotonic())
             self._flush()
         elif self._founding:
             self._founding.on_hello(self.seat, message)
 
     def _consider_founding(self) -> None:
         if self._founding and self._founding.undecided:
-            self._founding.advance(self.seat, [peer.hello for peer in self.board.peers.values()], self._loop.time())
+            self._founding.advance(self.seat, [peer.hello for peer in self.board.peers.values()], time.monotonic())
 
     def _tick(self) -> None:
-        self._timer = None
+        self._due_s = math.inf
         try:
             self._consider_founding()
         except UsageError as error:
             self.outcome.set_exception(error)
         try:
-            if self.seat.job_is_due(self._loop.time()):
+            if self.seat.job_is_due(time.monotonic()):
                 self.board.feel_pulses(self.job.overdue())
-            self.seat.on_tick(self._loop.time())
+            self.seat.on_tick(time.monotonic())
         finally:
             self._flush()
 
@@ -118,14 +119,14 @@ class Dispatcher:
         self._flushing = False
         if self._closed:
             return
-        for output in self.seat.flush(self._loop.time(), time.time()):
+        for output in self.seat.flush(time.monotonic(), time.time()):
             self._carry_out(output)
         deadline_s = self.seat.deadline_s
-        if self._timer and deadline_s < self._timer.when():
-            self._timer.cancel()
-            self._timer = None
-        if not self._timer and deadline_s < math.inf:
-            self._timer = self._loop.call_at(deadline_s, self._tick)
+        if deadline_s < self._due_s:
+            if self._timer:
+                self._timer.cancel()
+            self._due_s = deadline_s
+            self._timer = self._loop.call_later(max(deadline_s - time.monotonic(), 0.001), self._tick)
 
     def _carry_out(self, output: Output) -> None:
         board = self.board

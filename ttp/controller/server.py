@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import resource
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -56,6 +58,8 @@ async def serve(
     """A `guest` starts no job, and waits to be made a backup. One that is `alone` ends together with all ranks."""
     run_dir, guest = RunDir(settings.run_dir.absolute()), guest or bool(settings.backup_of)
     credentials = Credentials.find(run_dir.credentials)
+    if not alone:
+        _make_room()
     async with contextlib.AsyncExitStack() as stack:
         run_dir.create() if guest else stack.enter_context(run_dir.hold())
         if credentials.own and not guest:
@@ -73,6 +77,12 @@ async def serve(
         dispatcher.metrics_address = stack.enter_context(dispatcher.metrics.serve(settings.metrics_listen))
         dispatcher.start()
         yield Controller(address, dispatcher.metrics_address, dispatcher)
+
+
+def _make_room() -> None:
+    """For a connection to each rank. A burst of their messages would otherwise set off one collection after another."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.set_threshold(200_000, 10, 10)
 
 
 async def _add_services(server: grpc.aio.Server, gate: Gate, dispatcher: Dispatcher) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ttp.controller.rendezvous import Rendezvous
@@ -30,12 +30,13 @@ from ttp.core.messages import (
 )
 from ttp.core.seat import Seat
 from ttp.wire.channel import MAX_LANES
-from ttp.wire.codec import Envelope, Malformed, decode, encode_address, encode_body
+from ttp.wire.codec import Envelope, Frame, Malformed, decode, encode, encode_incarnation
 from ttp.wire.sockets import Pulses
 from ttp.wire.streams import Allowance, Excess, Stream
 
 log = logging.getLogger("ttp.controller")
 
+_SIGN_OF_LIFE = Heartbeat(0)
 _MAX_REMEMBERED = 1 << 18  # processes whose streams ended before this controller led
 
 
@@ -48,10 +49,10 @@ class Peer:
         self.allowance = Allowance()
         self.welcomed = False  # in this term
         self.node, self.incarnation = "", 0
-        self.address = encode_address(0, lane)
+        self.suffix = b""
 
     def send(self, body: bytes) -> None:
-        self.caller.stream.send(body + self.address)
+        self.caller.stream.send(body + self.suffix, self.lane)
 
 
 class Caller:
@@ -60,29 +61,33 @@ class Caller:
     def __init__(self, board: "Switchboard", stream: Stream) -> None:
         self.stream = stream
         self.lanes: dict[int, Peer] = {}
-        self._board = board
-        self._allowance = Allowance()
+        self._board, self._greeted = board, False
+        self._frames, self._strays = Allowance(), Allowance()
 
-    def on_frame(self, envelopes: Sequence[bytes], alive: Sequence[int]) -> None:
+    def on_frame(self, frame: Frame) -> None:
         board, lanes = self._board, self.lanes
-        if alive or not envelopes:
-            self._allowance.spend()
-        for envelope in map(decode, envelopes):
-            if peer := lanes.get(envelope.lane):
+        self._frames.spend(len(lanes))
+        for lane, data in frame.letters:
+            envelope = decode(data)
+            if peer := lanes.get(lane):
                 peer.allowance.spend()
                 board.on_envelope(peer, envelope)
                 continue
-            self._allowance.spend()
+            self._strays.spend()
             if isinstance(envelope.body, Hello | LauncherHello):
                 if len(lanes) >= MAX_LANES:
                     raise Excess(f"a stream may carry {MAX_LANES} processes. Open another for the rest.")
-                peer = lanes[envelope.lane] = Peer(self, envelope.lane, envelope.body)
+                peer = lanes[lane] = Peer(self, lane, envelope.body)
+                self._greeted = True
                 board.on_opened(peer)
-            elif not envelope.lane:  # A relay may not have heard yet that a lane is closed.
+            elif not self._greeted:  # Later, the sender may not have heard yet that a lane is closed.
                 raise Malformed("a stream must open with a hello")
-        for lane in alive[:MAX_LANES]:
-            if (peer := lanes.get(lane)) and peer.welcomed and peer.rank is not None:
-                board.handle(Pulse(peer.rank, peer.incarnation))
+        if frame.alive:
+            alive = [peer for peer in map(lanes.get, frame.alive[:MAX_LANES]) if peer and peer.welcomed]
+            board.handle(Pulse([(peer.rank, peer.incarnation) for peer in alive if peer.rank is not None]))
+            for peer in alive:
+                if peer.node:
+                    board.handle(FromNode(peer.node, _SIGN_OF_LIFE))
 
     def on_end(self) -> None:
         for peer in list(self.lanes.values()):
@@ -103,7 +108,7 @@ class Switchboard:
         self._holders: dict[int, int] = {}  # the incarnation that is each rank, if it is not the first
         self._homes: defaultdict[int, set[str]] = defaultdict(set)  # by rank: nodes that may have a process for it
         self._missed: dict[int, Dropped] = {}
-        self._rendezvous = Rendezvous(0)
+        self._rendezvous = Rendezvous(0, 0)
         self._pulses = Pulses()
 
     def accept(self, stream: Stream) -> Caller:
@@ -133,7 +138,8 @@ class Switchboard:
             if peer.rank is not None and isinstance(body, RankMessage):
                 self.heartbeats += isinstance(body, Heartbeat)
                 self.handle(FromRank(peer.rank, peer.incarnation, envelope.generation, body))
-            elif peer.node and isinstance(body, NodeMessage):
+                return
+            if peer.node and isinstance(body, NodeMessage):
                 self.handle(FromNode(peer.node, body))
             elif peer.rank is not None and isinstance(body, Entry | Lookup):
                 self._use_store(peer, peer.rank, body, envelope.generation)
@@ -160,7 +166,7 @@ class Switchboard:
         self.tell(self.welcomed(), Leaderless())
         for peer in self.peers.values():
             peer.welcomed = False
-        self._processes, self.launchers, self._rendezvous = {}, {}, Rendezvous(0)
+        self._processes, self.launchers = {}, {}
 
     def hang_up(self) -> None:
         for peer in self.peers.values():
@@ -173,7 +179,7 @@ class Switchboard:
         return self._processes.get((rank, self._holders.get(rank, 0)))
 
     def tell(self, peers: Iterable[Peer | None], body: object, generation: int = 0) -> None:
-        data = encode_body(body, self._seat.term, generation)
+        data = encode(Envelope(body, self._seat.term, generation))
         for peer in filter(None, peers):
             peer.send(data)
 
@@ -182,7 +188,7 @@ class Switchboard:
         peer, message = self.peers.get(answer.token), answer.message
         if peer and isinstance(message, Welcome):
             peer.welcomed, peer.node, peer.incarnation = True, message.node, message.incarnation
-            peer.hello, peer.address = replace(peer.hello, run=message.run), encode_address(peer.incarnation, peer.lane)
+            peer.hello, peer.suffix = replace(peer.hello, run=message.run), encode_incarnation(peer.incarnation)
             if peer.rank is None:
                 self.launchers[peer.node] = peer
             else:
@@ -220,7 +226,7 @@ class Switchboard:
         peers = {peer.caller.stream.address: peer for peer in map(self.holder_of, ranks) if peer and not peer.lane}
         for address, age_s in self._pulses.ages_s(peers).items():
             if (peer := peers.get(address)) and peer.rank is not None:
-                self.handle(Pulse(peer.rank, peer.incarnation, age_s))
+                self.handle(Pulse([(peer.rank, peer.incarnation)], age_s))
 
     def _greet(self, peer: Peer) -> None:
         if not self._seat.job:
@@ -231,11 +237,12 @@ class Switchboard:
     def _use_store(self, peer: Peer, rank: int, body: Entry | Lookup, generation: int) -> None:
         if not self._seat.job or generation != self._seat.job.state.generation or peer is not self.holder_of(rank):
             return
-        if self._rendezvous.generation != generation:
-            self._rendezvous = Rendezvous(generation)
+        if self._rendezvous.version != (self._seat.term, generation):
+            self._rendezvous = Rendezvous(self._seat.term, generation)
         store = self._rendezvous
-        for asker, entries in store.put(rank, body) if isinstance(body, Entry) else store.look_up(rank, body.keys):
-            self.tell([self.holder_of(asker)], entries, generation)
+        for asker, answer in store.put(rank, body) if isinstance(body, Entry) else store.look_up(rank, body.keys):
+            if holder := self.holder_of(asker):
+                holder.send(answer)
 
     def _fence(self, rank: int, incarnation: int, *, gently: bool = False) -> None:
         old, job = self._processes.pop((rank, incarnation), None), self._seat.job

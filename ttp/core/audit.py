@@ -29,7 +29,7 @@ class Audit:
 
     def vet(self, rank: int, held: Holdings) -> Holdings:
         """A fault may have ended the last repair before it was checked."""
-        values = checksums_at(held.checksums, self.step)
+        values = checksums_at(held.checksums, self.step) if rank in self.sent else ()
         if rank in self.disowned or (values and not self._as_sent(rank, values)):
             self.disowned.add(rank)
             return replace(held, steps=(), after_gate=None, salvage=None, checksums=())

@@ -7,6 +7,8 @@ from ttp.core.planner import choose_carriers
 from ttp.core.state import JobState
 from ttp.errors import Refused
 
+_MAX_LEAVING = 64  # nodes at once; more means that the whole job is being preempted
+
 
 class Departures:
     def __init__(self, state: JobState, drains: Drains) -> None:
@@ -29,8 +31,8 @@ class Departures:
         if idle:
             self._release(name)
             return
-        absent = {*state.carriers, *(rank for each in self._leaving for rank in self._training_on(each))}
-        if choose_carriers(state.layout, absent) is None:  # The time that is left may be too short for a drain.
+        # The time that is left may be too short for a drain, so the state must be safe elsewhere.
+        if len(self._leaving) > _MAX_LEAVING or choose_carriers(state.layout, self._unsafe()) is None:
             self.must_stop = request
 
     def watch(self, name: str) -> None:
@@ -64,6 +66,14 @@ class Departures:
             self._drains.begin(None, ranks, shrink=shrink, reason=f", whose node {name} {why}")
         except Refused:
             self.must_stop = leaving or self.must_stop
+
+    def _unsafe(self) -> set[int]:
+        state = self._state
+        return {
+            rank
+            for rank, member in enumerate(state.members)
+            if member.node in self._leaving or rank in state.carriers or not member.present
+        }
 
     def _training_on(self, name: str) -> set[int]:
         state = self._state

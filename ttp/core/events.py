@@ -1,6 +1,8 @@
 """The state machine's inputs (facts) and outputs (requests), beyond the messages that pass through unchanged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ttp.core.messages import (
     Absent,
@@ -23,8 +25,7 @@ from ttp.core.messages import (
 from ttp.core.requests import News, Request, Result
 
 
-@dataclass(frozen=True)
-class FromRank:
+class FromRank(NamedTuple):
     rank: int
     incarnation: int
     generation: int
@@ -46,12 +47,10 @@ class Dropped:
     for_good: bool = False
 
 
-@dataclass(frozen=True)
-class Pulse:
-    """The rank's process runs, though it has sent no message."""
+class Pulse(NamedTuple):
+    """These processes run, though they have sent no message."""
 
-    rank: int
-    incarnation: int
+    processes: Sequence[tuple[int, int]]  # each a rank and an incarnation
     age_s: float = 0
 
 

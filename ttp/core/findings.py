@@ -76,8 +76,9 @@ def _forgive_if_progressed(incident: Incident, holdings: Mapping[int, Holdings])
 
 
 def _judge_leavers(state: JobState, incident: Incident, holdings: Mapping[int, Holdings]) -> None:
+    nothing = Holdings()
     for rank, member in enumerate(state.members):
-        held = holdings.get(rank, Holdings())
+        held = holdings.get(rank, nothing)
         if member.finished and not (member.done and member.launched):
             incident.give_up(f"rank {rank} had reached the end of its script")
         elif held.leaving and not member.finished and not (held.replaceable and (member.launched or not member.done)):

@@ -153,7 +153,7 @@ class Incident:
             self.losses[lost.rank, lost.incarnation] = lost
 
     def distinct_checksums(self) -> set[Checksums]:
-        return {each for ballot in self.ballots.values() for each in ballot}
+        return set({(each.step, each.values): each for ballot in self.ballots.values() for each in ballot}.values())
 
     def give_up(self, reason: str) -> None:
         self.hopeless = self.hopeless or reason

@@ -43,7 +43,7 @@ from ttp.core.startup import Startup
 from ttp.core.state import JobState
 from ttp.core.status import describe
 from ttp.core.steering import Steering
-from ttp.core.strategies import ADVANCE, SET_UP, STOP
+from ttp.core.strategies import ADVANCE, PROOF, SET_UP, STOP
 from ttp.core.watch import Finding, Watch
 from ttp.errors import FaultKind
 
@@ -89,6 +89,10 @@ class Job:
         if job._startup:
             job._startup.recount()
         elif job._recovery:
+            job._recovery.incident.written = None if state.saving_only else job._recovery.incident.written
+        if state.saving_only:
+            job._on_request(StopRequest("this side has no majority of the controllers, so it may only save"))
+        if job._recovery and not job._startup:
             job._recovery.start_over()
         return job
 
@@ -103,17 +107,6 @@ class Job:
             pauses.until_s,
             self._schedule.last_s,
         )
-
-    def save_only(self, name: str) -> None:
-        """In a directory of this name, as another side of a partition may be writing checkpoints too."""
-        state = self.state
-        state.saving_only, state.checkpoints = True, f"{state.checkpoints}/{name}"
-        state.saved, state.unconfirmed = [], set()
-        if self._recovery:
-            self._recovery.incident.written = None
-        self._on_request(StopRequest("this side has no majority of the controllers, so it may only save"))
-        if self._recovery and not self._startup:
-            self._recovery.start_over()
 
     @property
     def stage(self) -> Stage:
@@ -158,15 +151,14 @@ class Job:
 
     def handle(self, event: Event, now_s: float) -> list[Command]:
         self._watch.silence.set_clock(now_s)
-        step, hang_s = self.state.step, self._watch.deadline_s
+        state, recovery = self.state, self._recovery
+        step, hang_s, phase = state.step, self._watch.deadline_s, recovery and recovery.phase
         self._take(event)
-        # Most events are signs of life, which give the other parts nothing to do.
-        routine = isinstance(event, Pulse) or isinstance(getattr(event, "message", None), Heartbeat)
-        if (
-            routine
-            and step == self.state.step
-            and not (self._recovery or self._presence.dropped or self.state.commands)
-        ):
+        # Most events are signs of life, or one of many answers in a phase, and give the other parts nothing to do.
+        kind = type(event.message if isinstance(event, FromRank | FromNode) else event)
+        routine = kind in (Pulse, Heartbeat, Committed) or (kind is Reply and phase is not None and phase is not PROOF)
+        unmoved = self._recovery is recovery and (not recovery or (recovery.phase is phase and not recovery.closed))
+        if routine and unmoved and step == state.step and not (self._presence.dropped or state.commands):
             self.stirred = hang_s != self._watch.deadline_s
             return []
         self.stirred = True
@@ -189,8 +181,8 @@ class Job:
                     self._on_newcomers_message(event)
                 else:
                     self._on_message(event)
-            case Pulse() if self._is_current(event.rank, event.incarnation):
-                self._watch.silence.feel(event.rank, event.age_s)
+            case Pulse():
+                self._watch.silence.feel([each[0] for each in event.processes if self._is_current(*each)], event.age_s)
             case Hello():
                 self._on_hello(event)
             case LauncherHello():
@@ -226,6 +218,8 @@ class Job:
             for name in self._launchers.newly_lost(silence.woke_s):
                 self._on_node_away(name, for_good=True)
             self._rehouse()
+        if self._startup:
+            self._startup.on_tick()
         if self._recovery and not self._recovery.closed:
             self._recovery.on_tick(self._watch.excused)
 
@@ -294,9 +288,12 @@ class Job:
         if self._training:
             self._schedule.advance(self._steering.halt.step)
 
+    def _has_launcher(self, member: Member) -> bool:
+        return member.launched and (not member.node or self.state.nodes.audible(member.node, self.state.now_s))
+
     def _is_current(self, rank: int, incarnation: int) -> bool:
-        member = self.state.members[rank]
-        return member.incarnation == incarnation and member.connected
+        members = self.state.members
+        return rank in members.connected and members[rank].incarnation == incarnation
 
     def _is_understudy(self, rank: int, incarnation: int) -> bool:
         return rank in self.state.understudies and self.state.understudies[rank].incarnation == incarnation
@@ -354,7 +351,7 @@ class Job:
         """Its ranks may live on, and are judged by themselves. Those that it was to start go elsewhere."""
         state, recovery = self.state, self._recovery
         state.traced.difference_update(state.nodes.hosted(name, state.members))
-        for lost in self._launchers.unborn(name):
+        for lost in () if state.saving_only else self._launchers.unborn(name):
             if self._is_understudy(lost.rank, lost.incarnation) or (self._startup and for_good):
                 self._act_on([lost])
             elif not self._startup:
@@ -365,7 +362,7 @@ class Job:
             recovery.reconsider()
 
     def _rehouse(self) -> None:
-        if self.state.nodes.stranded and self._launchers.rehouse() and self._recovery:
+        if self.state.nodes.stranded and not self.state.saving_only and self._launchers.rehouse() and self._recovery:
             self._recovery.reconsider()
 
     def _on_message(self, event: FromRank) -> None:
@@ -507,7 +504,7 @@ class Job:
                 self._recovery.reconsider()
         elif self._startup:
             self._startup.on_lost(lost)
-        elif member.done and member.launched and lost.cause == DISCONNECTED and self._training:
+        elif member.done and lost.cause == DISCONNECTED and self._training and self._has_launcher(member):
             pass  # Its launcher will say whether the script ended with `os._exit(0)`.
         else:
             member.finished |= member.done and lost.exit_code == 0

@@ -49,10 +49,7 @@ def plan_repair(survey: Survey, absent: Set[int] = frozenset()) -> Plan | NoPlan
         transfers = _choose_donors(survey, holders, absent)
         return None if transfers is None else Plan(step, transfers=transfers, carriers=carriers)
 
-    plan = _best(survey, at)
-    if isinstance(plan, NoPlan):
-        return plan
-    return replace(plan, private=tuple(move for move in plan.private if move.source != move.destination))
+    return _best(survey, at)
 
 
 def plan_save(survey: Survey) -> Plan | NoPlan:
@@ -114,7 +111,7 @@ def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | 
             continue
         holders -= outvoted
         if plan := at(step, holders | finishers):
-            private, inexact = _choose_private(survey, step, plan.carriers)
+            private, inexact = _choose_private(survey, plan)
             for rank in sorted(holders):
                 if step == max(survey.holdings[rank].steps):
                     inexact = inexact or survey.holdings[rank].inexact
@@ -157,18 +154,22 @@ def _choose_savers(shards: Shards, holders: set[int]) -> Savers:
     return Savers(shards.kind, shards.leftover if holders.issuperset(shards.leftover) else ())
 
 
-def _choose_private(survey: Survey, step: int, carriers: Mapping[int, int]) -> tuple[tuple[PrivateTransfer, ...], str]:
+def _choose_private(survey: Survey, plan: Plan) -> tuple[tuple[PrivateTransfer, ...], str]:
+    """A save needs a source for each copy, and a repair only for those that are not where they belong."""
+    step, carriers = plan.step, plan.carriers
     best: dict[int, tuple[bool, bool, int]] = {}
     for rank, held in survey.holdings.items():
         for copy in held.private:
             if copy.step == step:
-                offer = (copy.exact, rank == carriers.get(copy.owner, copy.owner), rank)
-                best[copy.owner] = max(offer, best.get(copy.owner, offer))
+                owner = copy.owner
+                offer = (copy.exact, rank == carriers.get(owner, owner), rank)
+                if owner not in best or offer > best[owner]:
+                    best[owner] = offer
     inexact = ""
     for owner in sorted(survey.private_owners, reverse=True):
         if owner not in best:
             inexact = f"every copy of rank {owner}'s private state was lost"
         elif not best[owner][0]:
             inexact = f"what rank {owner} did to its private state after the last update was lost"
-    moves = (PrivateTransfer(owner, offer[2], carriers.get(owner, owner)) for owner, offer in sorted(best.items()))
-    return tuple(moves), inexact
+    owners = sorted(owner for owner, (_, in_place, _) in best.items() if plan.savers or not in_place)
+    return tuple(PrivateTransfer(owner, best[owner][2], carriers.get(owner, owner)) for owner in owners), inexact

@@ -65,9 +65,14 @@ class Roster(list[Member]):
     def __init__(self, members: Iterable[Member]) -> None:
         super().__init__(members)
         self.changed: set[int] = set()
+        self.connected: set[int] = set()
         for rank, member in enumerate(self):
             self.seat(rank, member)
 
     def seat(self, rank: int, member: Member) -> None:
         self[rank] = member
-        member.follow(functools.partial(self.changed.add, rank))
+        member.follow(functools.partial(self._on_change, rank))
+
+    def _on_change(self, rank: int) -> None:
+        self.changed.add(rank)
+        self.connected.add(rank) if self[rank].connected else self.connected.discard(rank)

@@ -119,9 +119,7 @@ class Seat:
     def on_plea(self, now_s: float) -> None:
         if self._could_save:
             self._by_fiat = True
-            job = self._take_over(now_s, self.council.term + 1)
-            job.state.orders, job.state.generation = _SAVERS_ORDERS, job.state.generation + _SAVERS_LEAD
-            job.save_only(f"term-{self._term}-{self.council.me.rpartition('/')[2]}")
+            self._take_over(now_s, self.council.term + 1)
 
     def flush(self, now_s: float, wall_s: float = 0) -> list[Output]:
         """After any number of the other calls."""
@@ -175,6 +173,12 @@ class Seat:
         state.now_s += max(0.0, now_s - council.written_s)
         leaderless_s = 0 if self._by_fiat else council.leaderless_s
         state.orders = term * _ORDERS_PER_TERM
+        if self._by_fiat and not state.ended:
+            state.saving_only, state.orders = True, _SAVERS_ORDERS
+            state.generation += _SAVERS_LEAD
+            # Another side of a partition may be writing checkpoints too.
+            state.checkpoints += f"/term-{term}-{council.me.rpartition('/')[2]}"
+            state.saved, state.unconfirmed = [], set()
         self.job, self._term = Job.take_over(state, situation, now_s, leaderless_s), term
         self._backups, self._choose_s = [name for name in council.voters if name != council.me], 0.0
         self._outputs.append(TookOver(tuple(ledger.history(council.entries))))

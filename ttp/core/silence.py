@@ -1,5 +1,8 @@
 """Tells a frozen rank from a suspended job: time counts only while some rank can be heard."""
 
+import math
+from collections.abc import Sequence
+
 from ttp.core.messages import PING_S
 from ttp.core.state import JobState
 
@@ -20,7 +23,7 @@ class Silence:
 
     def set_clock(self, real_s: float) -> None:
         now_s, limit_s = real_s - self._suspended_s, self.latest_s + self._grace_s
-        if now_s > limit_s and not any(member.connected for member in self._state.members):
+        if now_s > limit_s and not self._state.members.connected:
             limit_s = self._state.now_s + self._grace_s  # Only a gap between ticks can show a suspension.
         self.held = now_s > limit_s
         if self.held:
@@ -43,14 +46,20 @@ class Silence:
 
     def hear(self, rank: int) -> None:
         self._spoke_s[rank] = self._state.now_s
-        self.feel(rank, 0)
+        self.feel((rank,), 0)
 
-    def feel(self, rank: int, age_s: float) -> None:
+    def feel(self, ranks: Sequence[int], age_s: float) -> None:
+        if not ranks:
+            return
         if self._suspended_s - self._suspended_before_s > _PAUSE_S:  # The others may wake a moment later.
             self.woke_s = max(self.woke_s, self._state.now_s)
         self._suspended_before_s = self._suspended_s
-        self._heard_s[rank] = max(self._state.now_s - age_s, self._heard_s.get(rank, 0))
-        self.latest_s = max(self.latest_s, self._heard_s[rank])
+        heard_s, when_s = self._heard_s, self._state.now_s - age_s
+        for rank in ranks:
+            if not age_s or when_s > heard_s.get(rank, -1):
+                heard_s[rank] = when_s
+        if when_s > self.latest_s:
+            self.latest_s = when_s
         self.held = False
 
     def pulsing(self, rank: int) -> bool:
@@ -66,10 +75,12 @@ class Silence:
         for rank in state.traced:
             self._heard_s[rank] = state.now_s
         silent = self._silent_for(state.policy.silence_timeout_s)
-        return silent if silent and len(silent) < len(state.connected()) else []
+        return silent if len(silent) < len(state.members.connected) else []
 
     def _silent_for(self, seconds: float) -> list[int]:
         since_s, members = self._state.now_s - seconds, self._state.members
-        if self.woke_s > since_s:
+        if self.woke_s > since_s or min(self._heard_s.values(), default=math.inf) > since_s:
             return []
-        return sorted(rank for rank, heard_s in self._heard_s.items() if heard_s <= since_s and members[rank].connected)
+        return sorted(
+            rank for rank, heard_s in self._heard_s.items() if heard_s <= since_s and rank in members.connected
+        )

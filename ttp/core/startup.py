@@ -10,6 +10,7 @@ from ttp.core.replicas import layout_of
 from ttp.core.roster import Status
 from ttp.core.state import JobState
 from ttp.core.strategies import REPLACE, SHRINK
+from ttp.core.words import name_ranks
 from ttp.errors import FaultKind, UsageError
 
 
@@ -19,6 +20,7 @@ class Startup:
         self._state, self._recover = state, recover
         self._counts: Counter[Status] = Counter()
         self._rejoin_order: int | None = None
+        self._housed_s = state.now_s  # when every rank last had a node
 
     def restart(self) -> None:
         """Gives every rank to a new process, which starts as at the start of the job."""
@@ -44,6 +46,12 @@ class Startup:
         """Orders may have been lost."""
         if self._state.generation:
             self._rejoin()
+
+    def on_tick(self) -> None:
+        state, limit_s = self._state, self._state.policy.replacement_timeout_s
+        self._housed_s = self._housed_s if state.nodes.stranded else state.now_s
+        if state.now_s - self._housed_s >= limit_s:
+            self.outcome = Outcome(f"no node came for {name_ranks(state.nodes.stranded)} within {limit_s:g} s")
 
     def on_hello(self) -> None:
         self._counts[Status.JOINED] += 1

@@ -98,7 +98,7 @@ class JobState:
         self.commands.append(Send(tuple(ranks), self.generation, order))
 
     def connected(self) -> list[int]:
-        return [rank for rank, member in enumerate(self.members) if member.connected]
+        return sorted(self.members.connected)
 
     def active(self) -> list[int]:
         """The ranks that the job does not go without."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import operator
+import itertools
 import types
 import typing
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +14,8 @@ from ttp.core import messages
 from ttp.wire import control_pb2
 
 _SCALARS = (int, float, str, bytes, bool)
+_REQUIRED = object()
+_COMMON_BYTES = 512
 _ONEOF: Any = control_pb2.Envelope.DESCRIPTOR.oneofs_by_name["body"]
 _BODIES = {field.message_type.name: field.name for field in _ONEOF.fields}
 _CLASSES = {field: getattr(messages, name) for name, field in _BODIES.items()}
@@ -28,47 +30,57 @@ class Envelope(NamedTuple):
     term: int = 0
     generation: int = 0
     incarnation: int = 0
-    lane: int = 0
+
+
+class Frame(NamedTuple):
+    letters: Iterable[tuple[int, bytes]]  # each a lane and an envelope
+    alive: Sequence[int]
 
 
 def encode(envelope: Envelope) -> bytes:
-    return encode_body(*envelope[:3]) + encode_address(*envelope[3:])
-
-
-def encode_body(body: object, term: int, generation: int) -> bytes:
-    """With `encode_address` after it, this is an envelope. So an order for many ranks is encoded once."""
+    body, term, generation, incarnation = envelope
     field = {_BODIES[type(body).__name__]: plain(body)}
-    return control_pb2.Envelope(term=term, generation=generation, **field).SerializeToString()
+    return control_pb2.Envelope(term=term, generation=generation, incarnation=incarnation, **field).SerializeToString()
 
 
-def encode_address(incarnation: int, lane: int) -> bytes:
-    return control_pb2.Envelope(incarnation=incarnation, lane=lane).SerializeToString()
+def encode_incarnation(incarnation: int) -> bytes:
+    """Added to the end of an envelope, it sets that field. So an order for many ranks is encoded once."""
+    return control_pb2.Envelope(incarnation=incarnation).SerializeToString()
 
 
 def decode(data: bytes) -> Envelope:
     """An envelope of a kind that this version does not know has no body."""
+    return _decode_common(data) if len(data) < _COMMON_BYTES else _decode(data)
+
+
+def _decode(data: bytes) -> Envelope:
     message = parse(control_pb2.Envelope, data)
     field = message.WhichOneof("body")
     try:
         body = reader(_CLASSES[field])(getattr(message, field)) if field else None
     except ValueError as error:
         raise Malformed(str(error)) from None
-    return Envelope(body, message.term, message.generation, message.incarnation, message.lane)
+    return Envelope(body, message.term, message.generation, message.incarnation)
 
 
-def lane_of(data: bytes) -> tuple[int, bool]:
-    """And whether the envelope closes it."""
-    message = parse(control_pb2.Envelope, data)
-    return message.lane, message.HasField("closed")
+# In a recovery most ranks say the same.
+_decode_common = functools.lru_cache(64)(_decode)
 
 
-def frame(envelopes: Iterable[bytes], alive: Iterable[int] = ()) -> bytes:
-    return control_pb2.Frame(envelopes=envelopes, alive=alive).SerializeToString()
+def kind_of(data: bytes) -> type | None:
+    return _CLASSES.get(parse(control_pb2.Envelope, data).WhichOneof("body"))
 
 
-def unframe(data: bytes) -> tuple[Sequence[bytes], Sequence[int]]:
+def frame(envelopes: Iterable[bytes], lanes: Iterable[int] = (), alive: Iterable[int] = ()) -> bytes:
+    return control_pb2.Frame(envelopes=envelopes, lanes=lanes, alive=alive).SerializeToString()
+
+
+def unframe(data: bytes) -> Frame:
     message = parse(control_pb2.Frame, data)
-    return message.envelopes, message.alive
+    envelopes, lanes = message.envelopes[:], message.lanes[:]
+    if lanes and len(lanes) != len(envelopes):
+        raise Malformed("a frame needs one lane for each envelope")
+    return Frame(zip(lanes or itertools.repeat(0), envelopes, strict=False), message.alive[:])
 
 
 def parse(kind: Any, data: bytes) -> Any:
@@ -97,20 +109,33 @@ def reader(annotation: Any) -> Callable[[Any], Any]:
     if not dataclasses.is_dataclass(annotation):
         return typing.cast(Callable[[Any], Any], typing.get_origin(annotation) or annotation)
     hints = typing.get_type_hints(annotation)
-    fields = []  # those that take more than a look-up
-    for place, (name, hint) in enumerate(hints.items()):
+    unset: dict[str, Any] = {}
+    readers: dict[str, Callable[[Any], Any]] = {}
+    for name, hint in hints.items():
         optional = isinstance(hint, types.UnionType)
-        if optional or hint not in _SCALARS:
-            fields.append((place, name * optional, reader(typing.get_args(hint)[0] if optional else hint)))
-    build = typing.cast(Callable[..., Any], annotation)
-    if not hints:
-        return lambda message: build()
-    look_up = operator.attrgetter(*hints, "DESCRIPTOR")  # so that one field gives a tuple too
+        if (kind := typing.get_args(hint)[0] if optional else hint) not in _SCALARS:
+            readers[name] = reader(kind)
+        unset[name] = None if optional else _empty(kind)
+    required = [name for name, value in unset.items() if value is _REQUIRED]
+    build = typing.cast(type, annotation)
 
     def read_message(message: Any) -> Any:
-        *values, _ = look_up(message)
-        for place, optional, read in fields:
-            values[place] = None if optional and not message.HasField(optional) else read(values[place])
-        return build(*values)
+        # A frozen dataclass's own constructor would take most of the time.
+        result: object = object.__new__(build)
+        fields = result.__dict__
+        fields.update(unset)
+        for field, value in message.ListFields():
+            name = field.name
+            fields[name] = readers[name](value) if name in readers else value
+        for name in required:
+            if fields[name] is _REQUIRED:
+                fields[name] = readers[name](getattr(message, name))
+        return result
 
     return read_message
+
+
+def _empty(kind: Any) -> object:
+    if typing.get_origin(kind) is tuple:
+        return ()
+    return kind() if kind in _SCALARS else _REQUIRED

@@ -6,19 +6,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("envelopes", "alive")
+    __slots__ = ("envelopes", "lanes", "alive")
     ENVELOPES_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     ALIVE_FIELD_NUMBER: _ClassVar[int]
     envelopes: _containers.RepeatedScalarFieldContainer[bytes]
+    lanes: _containers.RepeatedScalarFieldContainer[int]
     alive: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, envelopes: _Optional[_Iterable[bytes]] = ..., alive: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, envelopes: _Optional[_Iterable[bytes]] = ..., lanes: _Optional[_Iterable[int]] = ..., alive: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("term", "generation", "incarnation", "lane", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "inexact", "welcome", "refusal", "order", "entries", "controllers", "leaderless", "ping", "plea", "closed", "launcher_hello", "lost", "stop_request", "traced", "node_ready", "replace", "notice", "outcome", "evict", "promote", "absent", "roll", "release", "note")
+    __slots__ = ("term", "generation", "incarnation", "hello", "ready", "fault", "reply", "committed", "heartbeat", "goodbye", "entry", "lookup", "done", "differing", "inexact", "welcome", "refusal", "order", "entries", "controllers", "leaderless", "ping", "plea", "closed", "launcher_hello", "lost", "stop_request", "traced", "node_ready", "replace", "notice", "outcome", "evict", "promote", "absent", "roll", "release", "note")
     TERM_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
-    LANE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
@@ -57,7 +58,6 @@ class Envelope(_message.Message):
     term: int
     generation: int
     incarnation: int
-    lane: int
     hello: Hello
     ready: Ready
     fault: Fault
@@ -93,7 +93,7 @@ class Envelope(_message.Message):
     roll: Roll
     release: Release
     note: Note
-    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., lane: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., controllers: _Optional[_Union[Controllers, _Mapping]] = ..., leaderless: _Optional[_Union[Leaderless, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., plea: _Optional[_Union[Plea, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., node_ready: _Optional[_Union[NodeReady, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., absent: _Optional[_Union[Absent, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., note: _Optional[_Union[Note, _Mapping]] = ...) -> None: ...
+    def __init__(self, term: _Optional[int] = ..., generation: _Optional[int] = ..., incarnation: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., entry: _Optional[_Union[Entry, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., differing: _Optional[_Union[Differing, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., controllers: _Optional[_Union[Controllers, _Mapping]] = ..., leaderless: _Optional[_Union[Leaderless, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., plea: _Optional[_Union[Plea, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., launcher_hello: _Optional[_Union[LauncherHello, _Mapping]] = ..., lost: _Optional[_Union[Lost, _Mapping]] = ..., stop_request: _Optional[_Union[StopRequest, _Mapping]] = ..., traced: _Optional[_Union[Traced, _Mapping]] = ..., node_ready: _Optional[_Union[NodeReady, _Mapping]] = ..., replace: _Optional[_Union[Replace, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., absent: _Optional[_Union[Absent, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., note: _Optional[_Union[Note, _Mapping]] = ...) -> None: ...
 
 class Declaration(_message.Message):
     __slots__ = ("spans", "count", "shift")

@@ -107,7 +107,7 @@ class Line:
         if self._closed.is_set():
             return
         for data in call:
-            for envelope in unframe(data)[0]:
+            for _, envelope in unframe(data).letters:
                 self._owner.on_envelope(self, decode(envelope))
 
     def _frames(self, outbox: "queue.SimpleQueue[bytes | threading.Event | None]") -> Iterator[bytes]:

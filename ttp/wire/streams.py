@@ -13,7 +13,7 @@ import grpc
 from ttp.errors import UsageError
 from ttp.wire.addresses import split_address
 from ttp.wire.channel import MAX_MESSAGE_BYTES, to_controller
-from ttp.wire.codec import Malformed, frame, unframe
+from ttp.wire.codec import Frame, Malformed, frame, unframe
 from ttp.wire.credentials import Credentials
 from ttp.wire.gate import Context, Gate
 
@@ -33,8 +33,8 @@ class Allowance:
         self._rate, self._burst = rate, burst
         self._left, self._since_s = float(burst), time.monotonic()
 
-    def spend(self) -> None:
-        self._left -= 1
+    def spend(self, sharers: int = 1) -> None:
+        self._left -= 1 / (sharers or 1)
         if self._left < 0:
             now_s = time.monotonic()
             self._left, self._since_s = min(self._burst, self._left + (now_s - self._since_s) * self._rate), now_s
@@ -49,14 +49,16 @@ class Outbox:
     def __init__(self) -> None:
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._envelopes: list[bytes] = []
+        self._lanes: list[int] = []
         self._alive: list[int] = []
         self._news = asyncio.Event()
 
-    def send(self, envelope: bytes) -> None:
+    def send(self, envelope: bytes, lane: int = 0) -> None:
         if len(self._envelopes) >= _MAX_BACKLOG:
             self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "messages were not read. Keep up with them.")
         elif not self.ending:
             self._envelopes.append(envelope)
+            self._lanes.append(lane)
             self._news.set()
 
     def vouch_for(self, lanes: Sequence[int]) -> None:
@@ -78,8 +80,9 @@ class Outbox:
                 if count and (size + len(envelope)) > MAX_MESSAGE_BYTES // 4:
                     break
                 count, size = count + 1, size + len(envelope)
-            data, self._alive = frame(self._envelopes[:count], self._alive), []
-            del self._envelopes[:count]
+            lanes = self._lanes[:count]
+            data, self._alive = frame(self._envelopes[:count], lanes if any(lanes) else (), self._alive), []
+            del self._envelopes[:count], self._lanes[:count]
             await write(data)
 
 
@@ -92,7 +95,7 @@ class Stream(Outbox):
 
 
 class Receiver(Protocol):
-    def on_frame(self, envelopes: Sequence[bytes], alive: Sequence[int]) -> None: ...
+    def on_frame(self, frame: Frame) -> None: ...
     def on_end(self) -> None: ...
 
 
@@ -100,7 +103,7 @@ def serving(gate: Gate, role: str, accept: Callable[[Stream], Receiver]) -> "grp
     async def read(stream: Stream, receiver: Receiver) -> None:
         try:
             while isinstance(data := await stream.context.read(), bytes) and not stream.ending:
-                receiver.on_frame(*unframe(data))
+                receiver.on_frame(unframe(data))
         except Malformed:
             reason = "a message could not be read. Install the same version of ttp everywhere."
             stream.end(grpc.StatusCode.INVALID_ARGUMENT, reason)
@@ -138,7 +141,7 @@ async def call(
         with contextlib.suppress(grpc.RpcError, Malformed):
             while isinstance(data := await stream.read(), bytes):
                 if receiver:
-                    receiver.on_frame(*unframe(data))
+                    receiver.on_frame(unframe(data))
 
     async def write(stream: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):

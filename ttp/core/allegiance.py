@@ -1,0 +1,62 @@
+"""Which controller a rank or a launcher obeys."""
+
+from enum import Enum, auto
+
+from ttp.core.messages import Leaderless, Refusal, Welcome
+
+_ANSWER_S = 1.5  # for a leader to answer a ping
+
+
+class Verdict(Enum):
+    IGNORE = auto()
+    OBEY = auto()
+    FOLLOW = auto()  # the sender is now the leader
+    TURNED_AWAY = auto()  # before it had joined
+    LEADER_GONE = auto()
+    DOUBT = auto()  # another controller knows of no leader, so ask ours for a sign of life
+
+
+class Allegiance:
+    def __init__(self) -> None:
+        self.leader: str | None = None  # its address
+        self.term = self.incarnation = 0
+        self.joined = False
+        self._bound = False  # to a controller that only saves
+        self._doubted_s: float | None = None  # since when the leader has been gone, or has not answered
+        self._offers_s: dict[str, float] = {}
+
+    def judge(self, sender: str, body: object, term: int, incarnation: int, now_s: float) -> Verdict:
+        entitled = term >= self.term and not self._bound
+        free = not self._bound or self.leader is None
+        match body:
+            case Welcome(saving=saving):
+                if not (self._doubted_for(_ANSWER_S / 2, now_s) and free if saving else entitled):
+                    return Verdict.IGNORE
+                self.leader, self.term, self.incarnation = sender, term, incarnation
+                self.joined, self._bound, self._doubted_s = True, saving, None
+                return Verdict.FOLLOW
+            case Leaderless() if sender == self.leader:
+                self.lose_leader(now_s)
+                return Verdict.LEADER_GONE
+            case Leaderless() if self.joined and free:
+                self._offers_s[sender], self._doubted_s = now_s, self._doubted_s or now_s
+                return Verdict.DOUBT
+            case Refusal() if not self.joined:
+                return Verdict.TURNED_AWAY
+            case Refusal() if entitled:
+                return Verdict.OBEY
+        if (sender, term, incarnation) != (self.leader, self.term, self.incarnation):
+            return Verdict.IGNORE
+        self._doubted_s = None
+        return Verdict.OBEY
+
+    def lose_leader(self, now_s: float) -> None:
+        self.leader, self._doubted_s = None, self._doubted_s or now_s
+
+    def pleads_with(self, sender: str, now_s: float, stuck_s: float, patience_s: float) -> bool:
+        """Whether to ask this leaderless controller for a save. All that hear the same ones turn to the same one."""
+        first = min(address for address, offer_s in self._offers_s.items() if now_s - offer_s < 2 * _ANSWER_S)
+        return sender == first and stuck_s >= patience_s and self._doubted_for(max(patience_s, _ANSWER_S), now_s)
+
+    def _doubted_for(self, seconds: float, now_s: float) -> bool:
+        return self._doubted_s is not None and now_s - self._doubted_s >= seconds
