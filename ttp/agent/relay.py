@@ -21,6 +21,7 @@ from ttp.wire.line import Dialer
 from ttp.wire.sockets import Pulses
 
 _FLUSH_S = 0.5
+_LINGER_S = 0.002  # for the other ranks' answers
 FULL_EVERY = 4  # heartbeats: often enough to find stragglers
 
 
@@ -28,7 +29,7 @@ class Trunk:
     """The stream to one controller. If it breaks, so do the ranks' own, and they open others."""
 
     def __init__(self) -> None:
-        self.outbox = streams.Outbox()
+        self.outbox = streams.Outbox(_LINGER_S)
         self.lanes: dict[int, Lane] = {}
         self.numbers = itertools.count(1)
         self.heartbeat_s = PING_S  # until the controller has said

@@ -82,7 +82,7 @@ async def serve(
 def _make_room() -> None:
     """For a connection to each rank. A burst of their messages would otherwise set off one collection after another."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    gc.set_threshold(200_000, 10, 10)
+    gc.set_threshold(500_000, 10, 10)
 
 
 async def _add_services(server: grpc.aio.Server, gate: Gate, dispatcher: Dispatcher) -> None:

@@ -24,6 +24,7 @@ Options = tuple[tuple[str, Any], ...]
 SERVER_OPTIONS: Options = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server could share a taken port
+    ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.server.max_pending_requests", 1 << 18),  # all ranks come at once

@@ -46,7 +46,8 @@ class Allowance:
 class Outbox:
     """What is sent while a frame is on its way goes into the next one."""
 
-    def __init__(self) -> None:
+    def __init__(self, linger_s: float = 0) -> None:
+        self._linger_s = linger_s
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._envelopes: list[bytes] = []
         self._lanes: list[int] = []
@@ -74,6 +75,8 @@ class Outbox:
             if not (self._envelopes or self._alive):
                 self._news.clear()
                 await self._news.wait()
+                if self._linger_s:
+                    await asyncio.sleep(self._linger_s)
                 continue
             count, size = 0, 0
             for envelope in self._envelopes:
