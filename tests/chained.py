@@ -47,7 +47,11 @@ class Chained:
 
     def operate(self, host, *arguments):
         command = [*host.enter, BIN / "ttp", *arguments, "--run-dir=run", "--json"]
-        return json.loads(subprocess.run(command, cwd=self.directory, capture_output=True, timeout=120).stdout)
+        return json.loads(
+            subprocess.run(
+                command, cwd=self.directory, env=os.environ | self.env, capture_output=True, timeout=120
+            ).stdout
+        )
 
     def controllers(self):
         mark = self.run_dir.checkpoints / ".run.json"

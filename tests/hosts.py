@@ -87,6 +87,10 @@ class Network:
         for host in self.hosts:
             host.shell("ip neigh flush dev eth1 nud all")
 
+    def throttle(self, host, rate):
+        """What comes to it on eth2."""
+        self._switch.shell(f"tc qdisc replace dev port2-{host.number} root tbf rate {rate} burst 64k latency 100ms")
+
     def power_off(self, host):
         """Nobody hears of it."""
         self.cut([host])

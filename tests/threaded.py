@@ -134,7 +134,7 @@ class Job:
     async def running(self, **settings):
         settings |= {"world_size": self.size, "strategies": self.scenario.strategies, "checkpoint_every": 0}
         async with serve(load_settings(run_dir=self.directory, **settings)) as controller:
-            self.dispatcher = controller.dispatcher
+            self.dispatcher, self.address = controller.dispatcher, controller.address
             self.ranks = await self.on(range(self.size), lambda rank: Rank(self, rank))
             try:
                 await self.on(self.ranks, lambda rank: rank.processor.start(rank.groups))

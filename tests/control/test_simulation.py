@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from simulation.fleet import Fleet
 from simulation.world import World
 
 from ttp.core import planner
@@ -55,3 +56,32 @@ def test_it_catches_a_core_that_breaks_a_promise(monkeypatch, target, mistake):
     with pytest.raises(AssertionError):
         for seed in range(2000):
             World(seed).run()
+
+
+def test_takeovers_and_partitions_keep_the_promises_and_never_give_two_leaders():
+    endings, takeovers = Counter(), 0
+    for seed in range(9, 2000, 10):
+        fleet = Fleet(seed)
+        try:
+            endings[fleet.run()] += 1
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        takeovers += fleet.takeovers
+    assert min(endings["finished"], takeovers) > 60 and endings["saved aside"] > 10
+
+
+@pytest.mark.parametrize(
+    ("target", "mistake"),
+    [
+        ("ttp.core.council.has_majority", lambda voters, side: True),
+        ("ttp.core.council.has_majority", lambda voters, side: 2 * len(set(voters) & set(side)) >= len(voters)),
+        ("ttp.core.council.Council._count", lambda self: setattr(self, "committed", self.stamp.index)),
+        ("ttp.core.machine.Job._start_over", lambda self: None),
+    ],
+)
+def test_it_catches_controllers_that_break_a_promise(monkeypatch, target, mistake):
+    monkeypatch.setattr(target, mistake)
+    with pytest.raises(AssertionError):
+        for seed in range(9, 2000, 10):
+            Fleet(seed).run()
