@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/*.proto
 
-.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench bench-checkpoint chaos
+.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench bench-checkpoint bench-scale bench-takeover chaos
 
 demo: .venv/ready
 	.venv/bin/ttp demo
@@ -41,6 +41,12 @@ bench: .venv-bench/ready
 
 bench-checkpoint: .venv/ready
 	.venv/bin/python benchmarks/checkpoint.py $(ARGS)
+
+bench-scale: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/scale.py $(ARGS)
+
+bench-takeover: .venv/ready
+	.venv/bin/python benchmarks/takeover.py $(ARGS)
 
 chaos: .venv/ready
 	.venv/bin/ttp chaos $(ARGS)

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import json
 import os
+import queue
 import stat
 import subprocess
 from dataclasses import replace
@@ -33,6 +34,12 @@ SECOND = datetime.timedelta(seconds=1)
 STRAY = encode(Envelope(Hello(9, 4, token=1)))
 
 
+def _ending(call):
+    with contextlib.suppress(grpc.RpcError):
+        list(call)
+    return call.code(), call.details()
+
+
 class Guarded:
     def __init__(self, job, authority):
         self.job, self.authority, self.directory = job, authority, job.directory / "credentials"
@@ -45,18 +52,12 @@ class Guarded:
         )
 
     def channel(self, identity):
-        return grpc.aio.secure_channel(*to_controller(self.job.address, identity))
+        return grpc.secure_channel(*to_controller(self.job.address, identity))
 
     async def ending(self, channel, method, *frames):
         """The status with which the controller ends the call."""
-        async with channel:
-            call = channel.stream_stream(method)(timeout=60)
-            with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-                for data in frames:
-                    await call.write(data)
-                while await call.read() is not grpc.aio.EOF:
-                    pass
-            return await call.code(), await call.details()
+        call = channel.stream_stream(method)(iter(frames), timeout=60)
+        return await asyncio.to_thread(_ending, call)
 
     async def assert_unharmed(self):
         job = self.job
@@ -82,8 +83,8 @@ async def test_no_certificate_another_cas_and_an_expired_one_fail_the_handshake(
     address, _, options = to_controller(guarded.job.address, own)
     for role, method in METHODS.items():
         for channel in (
-            grpc.aio.insecure_channel(address, options),
-            grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(own.authority), options),
+            grpc.insecure_channel(address, options),
+            grpc.secure_channel(address, grpc.ssl_channel_credentials(own.authority), options),
             guarded.channel(guarded.identity(role, authority=Authority.create())),
             guarded.channel(guarded.identity(role, lifetime=-SECOND)),
         ):
@@ -106,19 +107,15 @@ async def test_a_client_refuses_another_jobs_controller(guarded):
 
 
 async def test_a_certificate_that_expires_is_refused_on_its_open_connection(guarded):
-    calls = ((PROCESSOR, ATTACH, frame([STRAY])), (OPERATOR, WATCH, b""))
-    channels = [guarded.channel(guarded.identity(role, lifetime=3 * SECOND)) for role, _, _ in calls]
-    open_calls = [
-        channel.stream_stream(method)(iter([data])) if method == WATCH else channel.stream_stream(method)()
-        for channel, (_, method, data) in zip(channels, calls, strict=True)
-    ]
-    await open_calls[0].write(calls[0][2])
-    for call in open_calls:
-        with pytest.raises(grpc.RpcError, match="expired at"):
-            while await call.read() is not grpc.aio.EOF:
-                pass
-    assert (await guarded.ending(channels[1], STATUS, b""))[0] in (Code.UNAUTHENTICATED, Code.UNAVAILABLE)
-    await channels[0].close()
+    ranks, operators = (guarded.channel(guarded.identity(role, lifetime=3 * SECOND)) for role in (PROCESSOR, OPERATOR))
+    frames = queue.SimpleQueue()
+    frames.put(frame([STRAY]))
+    calls = ranks.stream_stream(ATTACH)(iter(frames.get, None)), operators.unary_stream(WATCH)(b"")
+    for call in calls:
+        code, reason = await asyncio.to_thread(_ending, call)
+        assert (code, "expired at" in reason) == (Code.UNAUTHENTICATED, True)
+    frames.put(None)
+    assert (await guarded.ending(operators, STATUS, b""))[0] is Code.UNAUTHENTICATED
 
 
 async def test_the_ca_and_all_certificates_are_rotated_with_no_restart(guarded, tmp_path):
@@ -169,12 +166,15 @@ async def test_too_many_messages_or_lanes_are_refused(guarded):
 
 
 async def test_a_stream_cannot_speak_for_a_rank_that_it_does_not_hold(guarded):
-    async with guarded.channel(guarded.identity(PROCESSOR)) as channel:
-        call = channel.stream_stream(ATTACH)()
-        said = Hello(0, 4, token=5), Fault(2, "not mine"), Entry("key", b"")
-        await call.write(frame(encode(Envelope(body, term=1)) for body in said))
-        ((_, answer),) = unframe(await call.read()).letters
-        assert isinstance(decode(answer).body, Refusal)
+    said = Hello(0, 4, token=5), Fault(2, "not mine"), Entry("key", b"")
+    frames = queue.SimpleQueue()
+    frames.put(frame(encode(Envelope(body, term=1)) for body in said))
+    with guarded.channel(guarded.identity(PROCESSOR)) as channel:
+        ((_, answer),) = unframe(
+            await asyncio.to_thread(next, channel.stream_stream(ATTACH)(iter(frames.get, None)))
+        ).letters
+        frames.put(None)
+    assert isinstance(decode(answer).body, Refusal)
 
 
 def ttp_certs(directory, *arguments, **env):

@@ -101,6 +101,7 @@ def test_training_outlasts_the_controller_which_then_picks_the_job_up(solo, numb
     solo.finish(*ranks, daemon)
 
 
+@pytest.mark.thorough
 def test_a_restarted_controller_finishes_a_repair_and_starts_afresh_if_the_job_died_too(solo):
     daemon, _ = solo.daemon("--strategies=replace")
     ranks = [solo.rank(rank) for rank in range(3)]

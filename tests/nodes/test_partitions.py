@@ -33,6 +33,7 @@ def test_a_node_that_returns_just_as_a_spare_is_promoted_becomes_a_spare(job):
     job.finish(*hosts)
 
 
+@pytest.mark.thorough
 def test_the_side_with_no_majority_only_saves(job):
     job.env["TTP_QUORUM_TIMEOUT"] = "1"
     hosts = job.start(3)

@@ -1,11 +1,10 @@
 """DDP on hosts in network namespaces. Each ends with the bits of plain torchrun."""
 
 import re
-import sys
 
 import pytest
 from chained import Chained
-from processes import BIN, ROOT, SCRIPTS, Command, wait_until
+from processes import BIN, SCRIPTS, Command, wait_until
 
 from ttp.torch.mirror import Mirror
 
@@ -38,6 +37,7 @@ def test_a_node_is_lost_with_its_ranks_its_launcher_and_its_controller(rig, netw
     assert incident["steps_redone"] <= 1
 
 
+@pytest.mark.thorough
 def test_state_takes_the_interface_that_was_named_and_may_be_slow(rig, network):
     """Field case 13. The replacement's transfer outlasts every timeout."""
     rig.allow(11)
@@ -65,11 +65,12 @@ def test_state_takes_the_interface_that_was_named_and_may_be_slow(rig, network):
     assert re.search(r"MB moved, at 0\.\d+ MB/s from 10.2.0.1 to 10.2.0.3", result.output)
 
 
+@pytest.mark.thorough
 def test_under_plain_torchrun_a_fault_is_repaired_in_process(rig, network):
     host, reference = network.add("localhost"), rig.expected()
     with Command(rig.directory, *host.enter, BIN / "ttp-controller", "--run-dir=run", "--world-size=4") as daemon:
         daemon.wait_for_output("listening on")
-        torchrun = [sys.executable, ROOT / "benchmarks" / "forking_torchrun.py", "--start-method=fork", "--run-path"]
+        torchrun = [BIN / "torchrun"]
         script = [SCRIPTS / "rig.py", rig.directory, "--fault=lose:2:5:backward"]
         flags = ["--nproc-per-node=4", "--master-addr=127.0.0.1"]
         assert host.start(rig.directory, *torchrun, *flags, *script, env={"TTP_RUN_DIR": "run"}).finish().code == 0

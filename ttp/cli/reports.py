@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _WATCH_S = 1.0
 _MAX_ROWS = 64
+_MAX_NAMES = 8
 
 
 @click.command()
@@ -113,6 +114,14 @@ def _render(status: "JobStatus") -> "RenderableType":
         status.detail,
         f"checkpoint: {checkpoint}; incidents: {status.incidents}; strategies: {','.join(status.strategies)}",
     ]
+    if len(status.nodes) > 1:
+        states = collections.defaultdict(list)
+        for node in status.nodes:
+            states[node.state].append(node.name)
+        lines.append("nodes: " + "; ".join(f"{state} {_some(names)}" for state, names in states.items()))
+    if len(status.controllers) > 1 or len(status.nodes) > 1:
+        leader, *backups = status.controllers or ["none"]
+        lines.append(f"leader: {leader}, in term {status.term}; backups: {', '.join(backups) or 'none'}")
     # In a large job, the ranks that need a look come first.
     shown = sorted(status.ranks, key=lambda rank: rank.state == status.stage and not rank.note)[:_MAX_ROWS]
     rows: list[list[object]] = []
@@ -124,6 +133,10 @@ def _render(status: "JobStatus") -> "RenderableType":
     table = _table(["Rank", "State", "Node", "Pid", "Incarnation", "Note"], rows)
     rest = [Text(f"and {hidden} more ranks; --json has all")] if (hidden := len(status.ranks) - len(shown)) else []
     return Group(*(Text(printable(line)) for line in lines if line), table, *rest)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MAX_NAMES]) + f" and {len(names) - _MAX_NAMES} more" * (len(names) > _MAX_NAMES)
 
 
 def _incident_table(reports: "list[IncidentReport]") -> "Table":

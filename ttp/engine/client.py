@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, cast
@@ -21,7 +22,9 @@ from ttp.wire.certs import OPERATOR
 from ttp.wire.channel import LEADER, OPERATOR_OPTIONS, to_controller
 from ttp.wire.credentials import Credentials, Identity
 
-_REACH_S = 10
+_REACH_S = 5
+_TAKEOVER_S = 10
+_RETRY_S = 0.1
 
 
 class Engine:
@@ -142,32 +145,42 @@ class Engine:
 
     def _on_leader(self, call: Callable[[grpc.Channel], Any]) -> Any:
         """A request goes to another controller only if the last cannot have taken it."""
-        candidates, tried = list(self._addresses), set[str]()
+        deadline_s = time.monotonic() + min(self._timeout or _TAKEOVER_S, _TAKEOVER_S)
+        candidates, tried, electing = list(self._addresses), set[str](), False
         with self._explaining():
-            while candidates:
+            while True:
+                if not candidates and self._directory:
+                    candidates = [each for each in self._directory.live_addresses() if each not in tried]
+                if not candidates and electing and time.monotonic() < deadline_s:
+                    time.sleep(_RETRY_S)
+                    candidates, tried, electing = sorted(tried), set(), False
+                if not candidates:
+                    raise self._lost()
                 address = candidates.pop(0)
-                if address in tried:
-                    continue
-                if not tried and self._directory:
-                    candidates += self._directory.live_addresses()
+                channel = None if address in tried else self._reach(address)
                 tried.add(address)
-                channel, leader = self._channel(address), None
-                try:
-                    health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_REACH_S)
-                except grpc.RpcError as error:
-                    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                        self._discard(address)
-                        continue
+                if channel is None:
+                    continue
                 try:
                     answer = call(channel)
                 except grpc.RpcError as error:
                     if (leader := dict(cast(Any, error).trailing_metadata() or ()).get(LEADER)) is None:
                         raise
-                    candidates[:0] = filter(None, [leader])
+                    candidates[:0], electing = filter(None, [leader]), True
                     continue
-                self._addresses = list(dict.fromkeys((address, *getattr(answer, "controllers", ()), *self._addresses)))
+                self._addresses = list(dict.fromkeys((address, *getattr(answer, "controllers", self._addresses))))
                 return answer
-        raise self._lost()
+
+    def _reach(self, address: str) -> grpc.Channel | None:
+        channel = self._channel(address)
+        try:
+            timeout_s = min(self._timeout or _REACH_S, _REACH_S) if len(self._addresses) > 1 else self._timeout
+            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
+        except grpc.RpcError:
+            with self._lock:  # or gRPC's back-off would keep it from a controller that is back
+                self._channels.pop(address, None)
+            return None
+        return channel
 
     def _channel(self, address: str) -> grpc.Channel:
         identity = self._credentials.identity(OPERATOR)
@@ -180,11 +193,6 @@ class Engine:
                 channel = grpc.secure_channel(*to_controller(address, identity, OPERATOR_OPTIONS))
                 self._channels[address] = identity, channel
             return self._channels[address][1]
-
-    def _discard(self, address: str) -> None:
-        """Or gRPC's back-off would keep it from a controller that is back."""
-        with self._lock:
-            self._channels.pop(address, None)
 
     def _lost(self) -> ControllerLost:
         return ControllerLost(
