@@ -77,9 +77,10 @@ def test_resuming_takes_the_newest_whole_checkpoint_of_any_side(tmp_path):
         (path / "state").write_text(side)
         checkpoints.seal(path, step, 4, "")
     (path / "state").write_text("damaged")
-    assert checkpoints.gather(tmp_path, 5).step == 7
+    found, (problem,) = checkpoints.gather(tmp_path, 5)
+    assert (found.step, "term-10-cc" in problem) == (7, True)
     assert (checkpoints.newest(tmp_path)[0].path / "state").read_text() == "term-2-aa"
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["step-000000005", "step-000000007"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["step-000000005", "step-000000007", "term-10-cc"]
 
 
 def test_a_journal_from_a_newer_release_is_refused(tmp_path):

@@ -107,7 +107,7 @@ async def test_a_client_refuses_another_jobs_controller(guarded):
 
 
 async def test_a_certificate_that_expires_is_refused_on_its_open_connection(guarded):
-    ranks, operators = (guarded.channel(guarded.identity(role, lifetime=3 * SECOND)) for role in (PROCESSOR, OPERATOR))
+    ranks, operators = (guarded.channel(guarded.identity(role, lifetime=5 * SECOND)) for role in (PROCESSOR, OPERATOR))
     frames = queue.SimpleQueue()
     frames.put(frame([STRAY]))
     calls = ranks.stream_stream(ATTACH)(iter(frames.get, None)), operators.unary_stream(WATCH)(b"")
@@ -175,6 +175,18 @@ async def test_a_stream_cannot_speak_for_a_rank_that_it_does_not_hold(guarded):
         ).letters
         frames.put(None)
     assert isinstance(decode(answer).body, Refusal)
+    with pytest.raises(TimeoutError):
+        await asyncio.to_thread(guarded.job.ranks[1].processor.store.get, ["key"], 0.2)
+
+
+async def test_the_store_refuses_too_much_from_one_rank_and_serves_what_all_have_put(guarded):
+    stores = [rank.processor.store for rank in guarded.job.ranks]
+    for number, store in enumerate(stores[:3]):
+        store.set(f"{number}", bytes([number]) * (12 << 20))
+    with pytest.raises(ttp.UsageError, match="over 16 MiB"):
+        stores[0].set("more", bytes(5 << 20))
+    values = await asyncio.to_thread(stores[3].get, ["0", "1", "2"], 60)
+    assert [(value[0], len(value)) for value in values] == [(number, 12 << 20) for number in range(3)]
 
 
 def ttp_certs(directory, *arguments, **env):

@@ -77,7 +77,7 @@ def test_takeovers_and_partitions_keep_the_promises_and_never_give_two_leaders()
         ("ttp.core.council.has_majority", lambda voters, side: True),
         ("ttp.core.council.has_majority", lambda voters, side: 2 * len(set(voters) & set(side)) >= len(voters)),
         ("ttp.core.council.Council._count", lambda self: setattr(self, "committed", self.stamp.index)),
-        ("ttp.core.course.Course._start_over", lambda self: None),
+        ("ttp.core.course.Course._start_over", lambda self, returned: None),
     ],
 )
 def test_it_catches_controllers_that_break_a_promise(monkeypatch, target, mistake):

@@ -90,7 +90,7 @@ def test_a_backup_finishes_whatever_the_leader_was_doing(job, number):
         job.unblock(place)
     job.finish(*nodes, *(command for _, command in daemons.by_address.values()))
     assert len(job.incidents()) == 7
-    assert max(job.run_dir.checkpoints.iterdir()).name == f"step-{max(job.commits()[-1:])[0]:09d}"
+    assert max(job.run_dir.checkpoints.iterdir()).name == f"step-{job.commits()[-1][0]:09d}"
 
 
 def test_a_frozen_leader_wakes_in_mid_repair_and_is_not_obeyed(job):

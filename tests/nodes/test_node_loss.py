@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from processes import variants
+from processes import BIN, variants
 
 
 def test_each_node_is_lost_in_turn_and_comes_back_as_a_spare(job):
@@ -16,6 +16,9 @@ def test_each_node_is_lost_in_turn_and_comes_back_as_a_spare(job):
         assert f"node {lost.name} was lost" in incident.cause
         assert incident.steps_redone <= 1
         job.wait_for_backups(2, without=[f"{lost.address}:"])
+        if number == 1:  # The first controller's lock went with it.
+            intruder = lost.start(job.directory, BIN / "ttp", "run", "--run-dir=run", __file__).finish()
+            assert (intruder.code, "still runs" in intruder.output) == (2, True)
         job.launch(lost).wait_for_output(f"node {lost.name} has joined as a spare")
     assert job.wait_for_steps() == ["n3", "n3", "n0", "n0", "n1", "n1"]
     status = job.operate(hosts[0], "status")
@@ -23,7 +26,7 @@ def test_each_node_is_lost_in_turn_and_comes_back_as_a_spare(job):
     job.finish(*hosts)
     assert len(job.incidents()) == 3
     assert sorted(path.name for path in job.run_dir.path.iterdir()) == [
-        *("checkpoints", "controller.lock", "credentials", "incidents.jsonl", "logs")
+        *("checkpoints", "controller.lock", "credentials", "incidents.jsonl", "leader.lock", "logs")
     ]
 
 

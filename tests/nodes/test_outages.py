@@ -12,6 +12,8 @@ import pytest
 from chained import CHAIN, Chained
 from processes import BIN, Command, variants, wait_until
 
+from ttp.wire.credentials import Credentials
+
 
 class Proxy:
     """On loopback. It can swallow all that its present connections carry, or reset them."""
@@ -147,3 +149,22 @@ def test_ranks_give_up_on_a_controller_that_stays_away(solo):
     solo.wait_for_steps()
     solo.fail(0)
     assert "ControllerLost" in ranks[0].finish().output
+
+
+@pytest.mark.thorough
+def test_spares_that_were_forked_before_a_rotation_still_work(solo):
+    def issue(*flags):
+        assert solo.run(BIN / "ttp", "certs", "issue", "--ca=ca", "--job=j", *flags, "creds").finish().code == 0
+
+    assert solo.run(BIN / "ttp", "certs", "init", "ca").finish().code == 0
+    issue()
+    issue("--role=processor", f"--days={8 / 86400}")
+    expires = Credentials(solo.directory / "creds").identity("processor").holder.expires
+    flags = ["--run-dir=run", "--nproc-per-node=3", "--spares=3"]
+    launcher = solo.run(BIN / "ttp", "run", *flags, CHAIN, TTP_CREDENTIALS="creds")
+    solo.wait_for_steps()
+    issue("--role=processor")
+    wait_until(lambda: time.time() > expires.timestamp() + 2, "the first certificate to expire")
+    solo.kill_rank(1)
+    assert solo.wait_for_incident(1).cause == "rank 1 was killed by SIGKILL"
+    solo.finish(launcher)

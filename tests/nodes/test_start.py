@@ -79,3 +79,24 @@ def test_launchers_take_over_from_a_daemon_on_the_first_node(job):
     assert job.wait_for_incident(1).strategy == "replace"
     assert wait_until(lambda: job.operate(hosts[1], "status")["term"], "the status") > 1
     job.finish(*hosts)
+
+
+def test_max_restarts_brings_all_nodes_together_again(network, tmp_path):
+    script = """
+        import os, signal, sys, time
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            if os.environ["RANK"] == "0":  # It ends only once the other node is back, at the old controller.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                open("deaf", "w").close()
+            while not os.path.exists("go" if os.environ["RANK"] == "0" else "deaf"):
+                time.sleep(0.01)
+            sys.exit(1)
+    """
+    hosts, script = [network.add("a"), network.add("b")], write(tmp_path, script)
+    flags = ["--run-dir=run", "--nnodes=2", f"--rdzv-endpoint={hosts[0].address}", "--max-restarts=1"]
+    commands = [
+        host.start(tmp_path, BIN / "ttp", "run", *flags, f"--node-rank={n}", script) for n, host in enumerate(hosts)
+    ]
+    commands[1].wait_for_output("waiting to join")
+    (tmp_path / "go").touch()
+    assert [command.finish().code for command in commands] == [0, 0]

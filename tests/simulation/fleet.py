@@ -296,10 +296,10 @@ class Fleet(World):
 
     def check_election(self, controller):
         council, state = controller.seat.council, controller.seat.job.state
-        if not state.ended:
-            assert self.leaders.setdefault(council.term, controller) is controller, "one term had two leaders"
-            self.bases[council.term] = council._base
-            self.check_succession()
+        assert self.leaders.setdefault(council.term, controller) is controller, "one term had two leaders"
+        self.bases[council.term] = council._base
+        self.check_succession()
+        assert council.leading, "a controller took over with no election"
         if controller.seat.term >= max(self.leaders):
             self.takeovers += self.leader is not None
             self.leader, self.job = controller, controller.seat.job

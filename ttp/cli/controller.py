@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,8 @@ async def _run(settings: Settings) -> Outcome | None:
 
         async def enlist() -> None:
             await asyncio.sleep(CONNECT_TIMEOUT_S)
-            if settings.backup_of and not dispatcher.seat.council.knows_of_leader:
+            failing = time.monotonic() - dispatcher.colleagues.failed_s < CONNECT_TIMEOUT_S / 2
+            if settings.backup_of and failing and not dispatcher.seat.council.knows_of_leader:
                 raise ControllerLost(
                     f"no controller answered at {settings.backup_of} within {CONNECT_TIMEOUT_S} s. Check that it runs "
                     f"there with the same credentials, and can reach {controller.address}. "

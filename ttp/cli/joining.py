@@ -57,9 +57,12 @@ async def join(
         if controller is None:
             await _wait_for_credentials(credentials, meeting, timeout_s)
             if credentials.has(CONTROLLER):
-                own = {"listen": addresses.join_address(spec.local_host, 0), "advertise": None, "backup_of": None}
-                controller = await stack.enter_async_context(serve(settings.model_copy(update=own), guest=True))
-        known = [meeting.endpoint, *run_dir.live_addresses()]
+                guest = serve(_as_guest(settings, spec.local_host), guest=True)
+                controller = await stack.enter_async_context(guest)
+            host, port = addresses.split_address(meeting.endpoint)
+            first = addresses.join_address(addresses.resolve(host)[0], port)
+        else:
+            first = controller.address
         hello = LauncherHello(
             spec.ranks,
             spec.world_size,
@@ -72,7 +75,7 @@ async def join(
         dialer = Dialer(credentials)
         if settings.world_size > _RELAY_ABOVE if spec.relay is None else spec.relay:
             dialer = await stack.enter_async_context(relaying(credentials))
-        link = Uplink(hello, [controller.address] if controller and not meeting.endpoint else known, dialer)
+        link = Uplink(hello, [first, *(run_dir.live_addresses() if meeting.endpoint else ())], dialer)
         stack.push_async_callback(asyncio.to_thread, link.close)
         await _wait_for_welcome(link, timeout_s, controller)
         await asyncio.to_thread(check_shared, link.welcome.shared, link.welcome.run)
@@ -84,6 +87,16 @@ def _at_endpoint(settings: Settings, meeting: Meeting, local_host: str) -> Setti
     if meeting.hides_behind_loopback:
         return settings.model_copy(update={"listen": f"0.0.0.0:{port}", "advertise": local_host})
     return settings.model_copy(update={"listen": addresses.join_address(addresses.resolve(host)[0], port)})
+
+
+def _as_guest(settings: Settings, local_host: str) -> Settings:
+    host, port = addresses.split_address(settings.metrics_listen)
+    try:
+        addresses.free_port(host, port)
+    except OSError:  # Another controller on this host has it.
+        port = 0
+    own = {"listen": addresses.join_address(local_host, 0), "metrics_listen": addresses.join_address(host, port)}
+    return settings.model_copy(update=own | {"advertise": None, "backup_of": None})
 
 
 async def _wait_for_credentials(credentials: Credentials, meeting: Meeting, timeout_s: float) -> None:

@@ -45,15 +45,8 @@ class Meeting:
         return addresses.split_address(self.endpoint)[0]
 
     def local_host(self, given: str | None, interface: str | None) -> str:
-        given = given or os.environ.get("TTP_LOCAL_ADDR")
-        if given and not addresses.is_local(given):
-            raise UsageError(f"{given} is not an address of this machine. Correct --local-addr.")
-        if given:
-            return addresses.resolve(given)[0]
-        if interface and not (found := addresses.of_interfaces(interface)):
-            raise UsageError(f"this machine has no interface {interface!r} with an address. Correct --interface.")
-        if interface:
-            return found[0]
+        if address := addresses.chosen(given, interface):
+            return address
         if not self.endpoint:
             return "127.0.0.1"
         if not self.hides_behind_loopback:

@@ -34,7 +34,7 @@ from ttp.faults.spec import parse
 @flag("rdzv-endpoint", default="", metavar="HOST:PORT", help="Where the nodes meet: one of them, or a ttp-controller.")
 @flag("node-rank", type=click.IntRange(0, MAX_WORLD_SIZE), help="This node's place.", show_default="by arrival")
 @flag("local-addr", metavar="HOST", help="This node's address.", show_default="that which routes to the controller")
-@click.option("--interface", envvar="TTP_INTERFACE", metavar="NAME", help="Use this interface's address.")
+@click.option("--interface", metavar="NAME", help="Use this interface's address.")
 @click.option("--backups", metavar="N", help="Backup controllers to keep on other nodes.", show_default="2")
 @click.option(
     "--relay/--no-relay",

@@ -1,7 +1,7 @@
 """Carries notes between controllers. One may be lost when a stream breaks, which the council allows for."""
 
 import asyncio
-import logging
+import time
 from collections.abc import Callable
 
 import grpc
@@ -13,8 +13,6 @@ from ttp.wire.channel import CONFER
 from ttp.wire.codec import Envelope, Frame, Malformed, decode, encode
 from ttp.wire.credentials import Credentials
 
-log = logging.getLogger("ttp.controller")
-
 
 class Colleagues:
     def __init__(
@@ -22,6 +20,7 @@ class Colleagues:
     ) -> None:
         self.on_note, self.on_gone = on_note, on_gone
         self.problem = ""  # the latest
+        self.failed_s = 0.0  # when that was
         self._credentials = credentials
         self._outboxes: dict[str, streams.Outbox] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,7 +51,7 @@ class Colleagues:
         finally:
             del self._outboxes[address]
         if outbox.ending and outbox.ending[0] is not grpc.StatusCode.OK:
-            self.problem = outbox.ending[1]
+            self.problem, self.failed_s = outbox.ending[1], time.monotonic()
 
 
 class _Speaker:

@@ -38,6 +38,7 @@ from ttp.errors import UsageError
 from ttp.storage import journal
 from ttp.storage.run_dir import RunDir
 from ttp.wire.gate import Gate
+from ttp.wire.streams import Excess
 
 log = logging.getLogger("ttp.controller")
 
@@ -56,6 +57,8 @@ class Dispatcher:
         self._run_dir, self._founding = run_dir, founding
         self._journal = journal.Journal(run_dir.journal)
         self._timer: asyncio.TimerHandle | None = None
+        self._leading = contextlib.ExitStack()
+        self._needed_nobody = False
         self._due_s = math.inf
         self._flushing = self._journal_failed = self._closed = False
 
@@ -69,7 +72,10 @@ class Dispatcher:
         self._flush()
 
     def close(self) -> None:
+        self.seat.adjourn()
+        self._flush()
         self._closed = True
+        self._leading.close()
         if self._timer:
             self._timer.cancel()
 
@@ -78,6 +84,8 @@ class Dispatcher:
             self._flush_soon()
 
     def _on_note(self, note: Note) -> None:
+        if self.seat.alone:
+            raise Excess("That controller is inside a one-node `ttp run`, and takes no backup.")
         self.seat.on_note(note, time.monotonic())
         self._flush()
 
@@ -94,7 +102,12 @@ class Dispatcher:
 
     def _consider_founding(self) -> None:
         if self._founding and self._founding.undecided:
-            self._founding.advance(self.seat, [peer.hello for peer in self.board.peers.values()], time.monotonic())
+            try:
+                self._founding.advance(self.seat, [peer.hello for peer in self.board.peers.values()], time.monotonic())
+            except OSError as error:
+                raise UsageError(
+                    f"cannot write {error.filename}: {error.strerror}. Give a writable --run-dir."
+                ) from None
 
     def _tick(self) -> None:
         self._due_s = math.inf
@@ -102,6 +115,7 @@ class Dispatcher:
             self._consider_founding()
         except UsageError as error:
             self.outcome.set_exception(error)
+            return
         try:
             if self.seat.job_is_due(time.monotonic()):
                 self.board.feel_pulses(self.job.overdue())
@@ -170,6 +184,7 @@ class Dispatcher:
             case SteppedDown():
                 self._announce(Notice("this controller no longer leads: it has no majority, or another has taken over"))
                 board.step_down()
+                self._leading.close()
                 self.engine.on_stepping_down()
 
     def _answer(self, answer: Answer) -> None:
@@ -184,8 +199,11 @@ class Dispatcher:
 
     def _take_over(self, history: tuple[IncidentReport, ...]) -> None:
         self.board.take_over()
-        if self.job.state.saving_only:
+        if self.job.state.saving_only or self.job.state.ended:
             return
+        with contextlib.suppress(OSError):
+            if not self.seat.alone:
+                self._leading.enter_context(self._run_dir.lead())
         with contextlib.suppress(OSError):
             self._run_dir.announce(address=address_of(self.seat.council.me), metrics=self.metrics_address)
         if history:
@@ -202,7 +220,9 @@ class Dispatcher:
         council = self.seat.council
         try:
             update = council.update_since(None) if self._journal.wants_whole else update
-            self._journal.append(update, durably=council.needs_nobody)
+            # A restart trusts a journal that says that its writer needed nobody.
+            durably, self._needed_nobody = self._needed_nobody or council.needs_nobody, council.needs_nobody
+            self._journal.append(update, durably=durably)
             self._journal_failed = False
         except OSError as error:
             if not self._journal_failed:

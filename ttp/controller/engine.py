@@ -93,7 +93,7 @@ class EngineService:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this controller does not lead.", leader)
         try:
             self._allowance.spend()
-            if max(len(self._open), len(self._watchers)) >= _MAX_OPEN and method.name != "Status":
+            if len(self._watchers if method.name == "Watch" else self._open) >= _MAX_OPEN and method.name != "Status":
                 raise Excess(f"{_MAX_OPEN} calls are open. Wait for some of them to end.")
             return job, method.read_request(data), certificate
         except Excess as excess:

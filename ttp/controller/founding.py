@@ -10,7 +10,7 @@ from ttp.core.council import address_of
 from ttp.core.machine import Job
 from ttp.core.messages import Hello, LauncherHello
 from ttp.core.seat import Seat
-from ttp.errors import UsageError
+from ttp.errors import Taken, UsageError
 from ttp.storage import checkpoints
 from ttp.storage.journal import Journal, Mark
 from ttp.storage.run_dir import RunDir
@@ -31,9 +31,9 @@ class Founding:
         self.notices: list[str] = []
         self.shared = run_dir.checkpoints.resolve()  # the same on all nodes, if each reaches it by a link
         self._settings, self._elastic = settings, elastic
+        self._run_dir, self._journal, self._alone = run_dir, Journal(run_dir.journal), alone
         self._earlier = Mark.read(self.shared)
-        self._updates = list(Journal(run_dir.journal).read(self._earlier.run)) if self._earlier and not alone else []
-        self._journal, self._alone = Journal(run_dir.journal), alone
+        self._updates = list(self._journal.read(self._earlier.run)) if self._earlier and not alone else []
         self._doubt_until_s: float | None = None
         self._last_call_s: float | None = None
         self._settled = False
@@ -49,23 +49,28 @@ class Founding:
         return address_of(self._updates[-1].sender) if self._updates else ""
 
     def on_hello(self, seat: Seat, hello: Hello | LauncherHello) -> None:
-        """A process of the earlier run shows that it still goes on."""
         council = seat.council
-        if self._settled or council.leader or not self._earlier or hello.run != self._earlier.run:
+        if self._settled or council.leader or council.run or not self._is_survivor(hello):
             return
-        self._settled = True
         for update in self._updates:
             council.adopt(update)
         # It has that one's port, so that one is dead.
         if self._updates and self.last_address == address_of(council.me):
             council.succeed(self._updates[-1].sender)
 
+    def _is_survivor(self, hello: Hello | LauncherHello) -> bool:
+        """A rank of the earlier run shows that it still goes on. A launcher alone holds nothing."""
+        return isinstance(hello, Hello) and self._earlier is not None and hello.run == self._earlier.run
+
     def advance(self, seat: Seat, waiting: Collection[Hello | LauncherHello], now_s: float) -> None:
         council = seat.council
+        if self._alone and self._run_dir.is_led():
+            raise Taken(f"a job still runs in {self._run_dir.path}. Stop it, or give another --run-dir.")
         if self._earlier and not self._alone and not self._settled:
             council.contacts.update(self._earlier.controllers)
-            self._doubt_until_s = self._doubt_until_s or now_s + self._settings.silence_timeout
-            self._settled = council.knows_of_leader
+            self._settled = council.knows_of_leader or seat.job is not None
+            if not self._doubt_until_s or any(map(self._is_survivor, waiting)) or self._run_dir.is_led():
+                self._doubt_until_s = now_s + self._settings.silence_timeout
             if now_s < self._doubt_until_s or all(hello.run for hello in waiting):
                 return
         if self._settled or not (size := self._world_size(waiting, now_s)):
@@ -104,8 +109,9 @@ class Founding:
     def _survey(self, directory: Path) -> tuple[checkpoints.Checkpoint | None, list[int]]:
         checkpoints.remove_partial(directory)
         found, damaged = checkpoints.newest(directory)
-        self.notices += [f"skipping a checkpoint: {problem}" for problem in damaged]
-        found = checkpoints.gather(directory, found.step if found else -1) or found
+        newer, unusable = checkpoints.gather(directory, found.step if found else -1)
+        found = newer or found
+        self.notices += [f"skipping a checkpoint: {problem}" for problem in (*unusable, *damaged)]
         if found is None:
             return None, []
         inexact = f"; NOT EXACT: {found.inexact}" if found.inexact else ""

@@ -43,11 +43,11 @@ class Controller:
         return self.dispatcher.seat.council.me
 
     async def retire(self) -> None:
-        """Returns when the job no longer needs this controller. With no backup, that is when the job ends."""
+        """Gives the job a few seconds to do without this controller's vote."""
         seat = self.dispatcher.seat
         seat.retiring, loop = True, asyncio.get_running_loop()
         patience_s = loop.time() + _FAREWELL_S
-        while not self.dispatcher.outcome.done() and (seat.job or (seat.council.is_voter and loop.time() < patience_s)):
+        while not self.dispatcher.outcome.done() and seat.council.is_voter and loop.time() < patience_s:
             await asyncio.sleep(_POLL_S)
 
 
@@ -110,9 +110,11 @@ async def _stop(server: grpc.aio.Server, dispatcher: Dispatcher, run_dir: RunDir
     await server.stop(_FAREWELL_S / 10 if ended else None)
     run_dir.withdraw(address)
     if job and (ended or dispatcher.seat.alone) and not job.state.saving_only:
-        checkpoints.remove_partial(shared := Path(job.state.checkpoints))
-        Mark.remove(shared)
-        Journal(run_dir.journal).remove()
+        mark = Mark.read(shared := Path(job.state.checkpoints))
+        if dispatcher.seat.alone or (mark and mark.run == dispatcher.seat.council.run):  # and not the next run's
+            checkpoints.remove_partial(shared)
+            Journal(run_dir.journal).remove()
+            Mark.remove(shared)
 
 
 def _listen(server: grpc.aio.Server, settings: Settings, gate: Gate, last_address: str) -> str:

@@ -29,6 +29,8 @@ from ttp.core.messages import (
     Welcome,
 )
 from ttp.core.seat import Seat
+from ttp.core.store_limits import store_is_full
+from ttp.core.words import GIVEN_UP
 from ttp.wire.channel import MAX_LANES
 from ttp.wire.codec import Envelope, Frame, Malformed, decode, encode, encode_incarnation
 from ttp.wire.sockets import Pulses
@@ -240,9 +242,14 @@ class Switchboard:
         if self._rendezvous.version != (self._seat.term, generation):
             self._rendezvous = Rendezvous(self._seat.term, generation)
         store = self._rendezvous
-        for asker, answer in store.put(rank, body) if isinstance(body, Entry) else store.look_up(rank, body.keys):
+        if isinstance(body, Entry) and not store.has_room(rank, body):
+            self._refuse(peer, store_is_full(rank))
+            self.handle(Dropped(peer.hello.token, rank, for_good=True))
+            return
+        for asker, answers in store.put(body) if isinstance(body, Entry) else store.look_up(rank, body.keys):
             if holder := self.holder_of(asker):
-                holder.send(answer)
+                for answer in answers:
+                    holder.send(answer)
 
     def _fence(self, rank: int, incarnation: int, *, gently: bool = False) -> None:
         old, job = self._processes.pop((rank, incarnation), None), self._seat.job
@@ -250,7 +257,7 @@ class Switchboard:
             state = job.state
             self.tell([old], Order(state.orders + 1, (Action.EXIT,), state.policy.phase_timeout_s), state.generation)
         elif old:
-            self._refuse(old, f"the job has given up on this process, which was rank {rank}.")
+            self._refuse(old, GIVEN_UP.format(rank))
 
     def _refuse(self, peer: Peer, reason: str) -> None:
         """The stream stays open, or the process would open another."""

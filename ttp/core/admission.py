@@ -7,14 +7,14 @@ from ttp.core.messages import PROTOCOL_VERSION, Hello, Refusal, Welcome
 from ttp.core.requests import Registered
 from ttp.core.roster import Member, Status
 from ttp.core.state import JobState
+from ttp.core.words import GIVEN_UP
 
 
 def admit(state: JobState, hello: Hello, *, starting: bool) -> Member | None:
     """Answers the process, and returns its place unless it is refused."""
     seat = state.understudies.get(hello.rank)
     if hello.run:
-        given_up = f"the job has given up on this process, which was rank {hello.rank}."
-        state.commands.append(Answer(hello.token, Refusal(given_up)))
+        state.commands.append(Answer(hello.token, Refusal(GIVEN_UP.format(hello.rank))))
         return None
     returning = hello.rank in state.carriers and state.members[hello.rank].status is Status.GONE
     if returning and hello.incarnation is None:

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ttp.core.messages import Entry, Note, NoteKind, Stamp
+from ttp.core.store_limits import in_parts
 
 BEAT_S = 0.25
 MAX_BACKUPS = 6
 _LEASE = 0.6  # of the silence timeout, so that a leader that is cut off steps down before it blames any rank
 _TURN_S = 0.1  # between the candidates, so that they seldom split the vote
-_PART_BYTES = 4 << 20
 
 
 def address_of(controller: str) -> str:
@@ -85,7 +85,8 @@ class Council:
         return not self.outgoing and self.committed >= self._voters_index
 
     def found(self, run: str) -> None:
-        self.run, self.voters, self.term = run, (self.me,), 1
+        self.run, self.voters, self.outgoing, self.term = run, (self.me,), (), 1
+        self.entries, self.stamp = {}, Stamp()
         self._lead()
 
     def adopt(self, note: Note) -> None:
@@ -107,6 +108,7 @@ class Council:
         """Returns the index that `committed` will reach when a majority holds them."""
         self.stamp = Stamp(self.term, self.stamp.index + 1)
         self.entries.update(entries)
+        self.written_s = self.now_s if entries else self.written_s
         for key in entries:
             self._indices.pop(key, None)
             self._indices[key] = self.stamp.index
@@ -151,6 +153,9 @@ class Council:
         wanted = (*[self.me] * (not retiring or not able), *able)
         if (wanted[0], set(wanted)) != (self.voters[0], set(self.voters)):
             self._change_voters(wanted, self.voters)
+
+    def adjourn(self) -> None:
+        self._tell_all(NoteKind.ADJOURNMENT)
 
     def hears(self, name: str) -> bool:
         """Also true of one that it has had no reason to hear from."""
@@ -227,7 +232,7 @@ class Council:
             self._on_answer(note, self._followers[sender])
         elif kind is NoteKind.RESIGNATION:
             self.on_gone(sender)
-        elif kind is NoteKind.DISMISSAL and note.stamp.index >= self.stamp.index and not self.leading:
+        elif kind is NoteKind.DISMISSAL and worthy and not self.leading:
             # It keeps its stamp and its term, so that it never backs a ledger older than one that it has confirmed.
             self.contacts.add(address_of(sender))
             self.voters, self.outgoing, self.leader, self._asking = (), (), "", None
@@ -309,16 +314,9 @@ class Council:
     def _update(self, name: str) -> None:
         follower = self._followers[name]
         note, follower.sent = self.update_since(follower.sent), self.stamp
-        parts: list[list[Entry]] = [[]]
-        size = 0
-        for entry in note.entries:
-            if size and size + len(entry.value) > _PART_BYTES:
-                parts.append([])
-                size = 0
-            parts[-1].append(entry)
-            size += len(entry.key) + len(entry.value)
+        parts = in_parts(note.entries)
         for number, part in enumerate(parts):
-            piece = replace(note, entries=tuple(part), part=number, more=number + 1 < len(parts))
+            piece = replace(note, entries=part, part=number, more=number + 1 < len(parts))
             self.outbox.append(Tell(address_of(name), piece))
 
     def _note(self, kind: NoteKind) -> Note:

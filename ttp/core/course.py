@@ -78,8 +78,8 @@ class Course:
         if self.presence.dropped:
             stopping = self.recovery is not None and self.recovery.phase in (STOP, ADVANCE)
             self.act_on(self.presence.dead(suspicious=stopping))
-        if not self.state.ended and self.presence.all_are_back():
-            self._start_over()
+        if not self.state.ended and (returned := self.presence.all_are_back()):
+            self._start_over(returned)
         state, startup, recovery = self.state, self.startup, self.recovery
         if state.ended:
             return
@@ -171,14 +171,15 @@ class Course:
                     self.steering.departures.watch(member.node)
                 self.recover().on_lost(lost)
 
-    def _start_over(self) -> None:
+    def _start_over(self, returned: set[int]) -> None:
         """Says again all that the ranks may have missed."""
         state = self.state
         if self.startup:
             self.startup.start_over()
             return
         if self.recovery and not self.recovery.closed:
-            self.recovery.start_over()
+            if self.recovery.training or self.recovery.awaits_answer_of(returned):
+                self.recovery.start_over()
         else:
             state.send(state.active(), state.resume_order(state.step))
         if self.training:

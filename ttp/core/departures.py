@@ -21,7 +21,7 @@ class Departures:
     def on_notice(self, name: str, request: StopRequest) -> None:
         state, node = self._state, self._state.nodes.all[name]
         idle = node.slot is None and not self._training_on(name)
-        if not idle and not (request.signal and state.layout):
+        if name == state.nodes.irreplaceable or not (idle or (request.signal and state.layout)):
             self.must_stop = request
             return
         if not node.leaving:
@@ -39,13 +39,28 @@ class Departures:
         if self._state.nodes.all[name].aside:
             self._aside.add(name)
 
+    def tidy(self) -> None:
+        """A drain that failed, or a launcher that was briefly away, leaves one slot on two nodes."""
+        state, nodes = self._state, self._state.nodes
+        for name in nodes.lodgers(state.members):
+            node = nodes.all[name]
+            if node.last_slot is None or node.leaving or self._training_on(name) & self._drains.ranks():
+                continue
+            owner = nodes.owners[node.last_slot]
+            if nodes.hosted(owner, state.members):
+                self._aside.add(name)
+            elif name not in self._aside and nodes.usable(name, state.now_s):
+                nodes.assign(owner, None)
+                nodes.assign(name, node.last_slot)
+
     def advance(self) -> None:
         """While the ranks train and no incident is open."""
         state, nodes = self._state, self._state.nodes
-        for name in sorted(self._leaving | self._aside):
+        for name in sorted((self._leaving | self._aside) & nodes.all.keys()) if self._leaving or self._aside else ():
             ranks, leaving = self._training_on(name), nodes.all[name].leaving
             if not ranks:
                 self._aside.discard(name)
+                self._tried.discard(name)
                 if leaving:
                     self._release(name)
             elif ranks & self._drains.ranks():
@@ -61,7 +76,13 @@ class Departures:
     def _drain(self, name: str, ranks: set[int], *, shrink: bool) -> None:
         self._tried.add(name)
         leaving = self._state.nodes.all[name].leaving
-        why = "was given notice" if leaving else "is set aside"
+        why = (
+            "was given notice"
+            if leaving
+            else "is set aside"
+            if self._state.nodes.all[name].aside
+            else "has been relieved"
+        )
         try:
             self._drains.begin(None, ranks, shrink=shrink, reason=f", whose node {name} {why}")
         except Refused:

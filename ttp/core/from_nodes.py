@@ -20,9 +20,13 @@ def on_tick(course: Course) -> None:
     for name in course.launchers.newly_lost(course.watch.silence.woke_s):
         _on_node_away(course, name, for_good=True)
     _rehouse(course)
+    if course.training and not course.recovery:
+        course.steering.departures.tidy()
 
 
 def on_message(course: Course, name: str, message: NodeMessage) -> None:
+    if name not in course.state.nodes.all:
+        return
     course.launchers.hear(name)
     match message:
         case NodeReady():

@@ -12,6 +12,7 @@ from ttp.core.roster import Status
 from ttp.core.state import JobState
 
 MAX_SPARE_NODES = 1024
+_MAX_REMEMBERED = 256  # lost nodes
 _FAILURE_WINDOW_S = 24 * 3600
 
 
@@ -20,7 +21,6 @@ class Launchers:
         self._state, self._nodes = state, state.nodes
         self._nodes.late_s = (state.policy.heartbeat_s + state.policy.silence_timeout_s) / 2
         self._names = {node.token: name for name, node in self._nodes.all.items()}
-        self._lost: set[str] = set()
         self._first_free = 0
         self._nodes.heard_s = dict.fromkeys(self._nodes.all, state.now_s)
 
@@ -28,6 +28,8 @@ class Launchers:
         state, nodes = self._state, self._nodes
         name = self._names.get(hello.token)
         if name is None:
+            if state.ended or state.saving_only:  # It waits for the next run.
+                return
             if reason := self._refusal(hello):
                 state.commands.append(Answer(hello.token, Refusal(reason)))
                 return
@@ -43,10 +45,12 @@ class Launchers:
 
     def hear(self, name: str) -> None:
         self._nodes.heard_s[name] = self._state.now_s
-        if name in self._lost:
-            self._lost.remove(name)
+        if (node := self._nodes.all[name]).lost:
+            node.lost = False
             self._nodes.away.discard(name)
             self._state.notify(f"node {name} is back")
+            if node.ready:
+                self.on_ready(name)
 
     def on_ready(self, name: str) -> None:
         state, nodes, node = self._state, self._nodes, self._nodes.all[name]
@@ -78,14 +82,19 @@ class Launchers:
     def newly_lost(self, woke_s: float) -> list[str]:
         state, nodes = self._state, self._nodes
         since_s = state.now_s - state.policy.silence_timeout_s
-        silent = [name for name, heard_s in nodes.heard_s.items() if heard_s <= since_s and name not in self._lost]
+        silent = [name for name, heard_s in nodes.heard_s.items() if heard_s <= since_s and not nodes.all[name].lost]
         if woke_s > since_s:
             return []
         for name in silent:
-            self._lost.add(name)
+            nodes.all[name].lost = True
             self.on_dropped(nodes.all[name].token)
             if not nodes.all[name].leaving:
                 state.notify(f"node {name} has been out of reach for {state.policy.silence_timeout_s:g} s")
+        if silent:
+            gone = [name for name, node in nodes.all.items() if node.lost and node.slot is None and name not in silent]
+            for name in [name for name in gone if self._is_vacant(name)][:-_MAX_REMEMBERED]:
+                del self._names[nodes.all[name].token]
+                nodes.remove(name)
         return silent
 
     def unborn(self, name: str) -> list[Lost]:
@@ -128,11 +137,9 @@ class Launchers:
             state.notify(f"node {name} is set aside, as {node.aside}; it is used only while no other is left")
 
     def _refusal(self, hello: LauncherHello) -> str:
-        state, nodes, size = self._state, self._nodes, len(self._state.members)
+        nodes, size = self._nodes, len(self._state.members)
         if problem := protocol_problem("the launcher", hello.protocol):
             return problem
-        if state.ended or state.saving_only:
-            return "the job has ended. Start it again to resume."
         if hello.world_size not in (0, size) or hello.ranks < 1 or size % hello.ranks:
             return (
                 f"the launcher has world size {hello.world_size or f'{hello.ranks} times its nodes'}, but the "

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from ttp.core.incident import IncidentReport
 from ttp.core.nodes import Node
@@ -40,11 +40,11 @@ class Situation:
 
 
 def changes(state: JobState, situation: Situation) -> dict[str, bytes]:
-    """Since it was last called."""
+    """Has all that has changed since it was last called."""
     nodes = state.nodes
     values: dict[str, object] = {f"rank/{rank}": state.members[rank] for rank in state.members.changed}
-    values |= {f"node/{name}": nodes.all[name] for name in nodes.changed}
-    values["state"] = {name: getattr(state, name) for name in _KEPT}
+    values |= {f"node/{name}": nodes.all.get(name) for name in nodes.changed}
+    values |= {f"state/{name}": getattr(state, name) for name in _KEPT}
     values["situation"] = situation
     values["shape"] = len(state.members), nodes.ranks_each, nodes.launched, nodes.master
     state.members.changed.clear()
@@ -55,23 +55,19 @@ def changes(state: JobState, situation: Situation) -> dict[str, bytes]:
 def restore(entries: Mapping[str, bytes]) -> tuple[JobState, Situation]:
     size, ranks_each, launched, master = _read(entries["shape"], tuple[int, int, bool, str])
     members = Roster(_read(entries[f"rank/{rank}"], Member) for rank in range(size))
-    kept = _read(entries["state"], dict[str, Raw])
-    state = JobState(members=members, **{name: _read(kept[name], _HINTS[name]) for name in _KEPT if name in kept})
+    kept = {name: _read(entries[key], _HINTS[name]) for name in _KEPT if (key := f"state/{name}") in entries}
+    state = JobState(members=members, **kept)
     situation, nodes = _read(entries["situation"], Situation), state.nodes
     if not situation.starting:
         state.layout = layout_of([member.declared.groups for member in members if member.declared])
     nodes.ranks_each, nodes.launched, nodes.master = ranks_each, launched, master
     for key, value in entries.items():
-        if key.startswith("node/"):
-            nodes.add(key.removeprefix("node/"), _read(value, Node))
+        if key.startswith("node/") and (node := _read(value, Node | None)):
+            nodes.add(key.removeprefix("node/"), node)
     nodes.stranded = {rank for rank, member in enumerate(members) if member.stranded}
     members.changed.clear()
     nodes.changed.clear()
     return state, situation
-
-
-def has_ended(entries: Mapping[str, bytes]) -> bool:
-    return "state" in entries and _read(_read(entries["state"], dict[str, Raw])["outcome"], Any) is not None
 
 
 def record(report: IncidentReport) -> dict[str, bytes]:
@@ -83,7 +79,7 @@ def history(entries: Mapping[str, bytes]) -> list[IncidentReport]:
     return sorted(reports, key=lambda report: report.number)
 
 
-def _read(data: bytes | Raw, kind: Any) -> Any:
+def _read(data: bytes, kind: Any) -> Any:
     return _decoder(kind).decode(data)
 
 

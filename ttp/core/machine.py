@@ -164,7 +164,7 @@ class Job:
         self._scan_s = silence.real(state.now_s) + state.policy.heartbeat_s / 2
         course.act_on(course.watch.on_tick(running=course.running, repairing=course.repairing))
         if silence.held:
-            course.act_on(course.presence.all_gone(course.watch.held_ticks * state.policy.heartbeat_s / 2))
+            course.act_on(course.presence.all_gone())
         else:
             from_nodes.on_tick(course)
         if course.startup:

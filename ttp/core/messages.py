@@ -366,7 +366,7 @@ class Lost:
 
 @dataclass(frozen=True)
 class Traced:
-    """The ranks that a debugger such as gdb has hold of. Sent by their launcher when that changes."""
+    """The ranks that a debugger such as gdb has hold of. Their launcher repeats it while that lasts."""
 
     ranks: tuple[int, ...]
     traced: bool
@@ -452,6 +452,7 @@ class NoteKind(StrEnum):
     GAP = "gap"  # the update does not follow on from what I hold
     DISMISSAL = "dismissal"  # you are no voter
     RESIGNATION = "resignation"
+    ADJOURNMENT = "adjournment"  # a majority knows that the job has ended
 
 
 @dataclass(frozen=True)

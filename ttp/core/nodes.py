@@ -15,6 +15,7 @@ class Node(Row):
     controller: str = ""
     node_rank: int | None = None  # that it asked for
     ready: bool = False
+    lost: bool = False  # silent for the whole timeout
     slot: int | None = None  # whose new processes it gets
     last_slot: int | None = None  # some of whose ranks it may still have
     leaving: StopRequest | None = None
@@ -30,6 +31,7 @@ class Nodes:
         self.ranks_each = 1
         self.launched = False
         self.master = ""
+        self.irreplaceable = ""  # it has the leader, and there is no backup
         self.late_s = 0.0  # after which a launcher is not given work
         self.owners: dict[int, str] = {}  # by slot
         self.stranded: set[int] = set()
@@ -41,6 +43,17 @@ class Nodes:
         self.all[name] = node
         node.follow(functools.partial(self.changed.add, name))
         self.assign(name, node.slot)
+        if node.lost:
+            self.away.add(name)
+
+    def remove(self, name: str) -> None:
+        del self.all[name], self.heard_s[name], self._free[name]
+        self.away.discard(name)
+        self.changed.add(name)
+
+    def lodgers(self, members: Sequence[Member]) -> list[str]:
+        """The nodes that have ranks of a slot which is no longer theirs."""
+        return [name for name in self._free if self.all[name].last_slot is not None and self.hosted(name, members)]
 
     def assign(self, name: str, slot: int | None) -> None:
         node = self.all[name]

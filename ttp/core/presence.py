@@ -12,15 +12,17 @@ class Presence:
         self.dropped: dict[int, tuple[int, float]] = {}  # by rank: the incarnation, and since when; oldest first
         self._state, self._silence = state, silence
         self._awaited = {rank: state.members[rank].incarnation for rank in state.connected()}  # by a new leader
-        self._out_of_step = False
+        self._returned: set[int] = set()
         self._patient_until_s = 0.0
+        self._silent_s = 0.0  # since the last stream ended
 
     def on_dropped(self, rank: int) -> None:
+        self._silent_s = 0
         self.dropped.pop(rank, None)
         self.dropped[rank] = self._state.members[rank].incarnation, self._state.now_s
 
     def on_return(self, rank: int) -> None:
-        self._out_of_step = True
+        self._returned.add(rank)
         self._awaited.pop(rank, None)
         if self.dropped.pop(rank, None):  # What broke its stream may have broken the others'.
             self._patient_until_s = self._state.now_s + self._state.policy.silence_timeout_s / 2
@@ -39,17 +41,14 @@ class Presence:
             found += self.give_up_on(rank)
         return found
 
-    def all_gone(self, silent_s: float) -> list[Lost]:
-        """When no rank has been heard for this long. With their streams open and no spare node, it is only a pause."""
+    def all_gone(self) -> list[Lost]:
+        """At each tick while no rank is heard. Unless all have hung up, they may be suspended, or training."""
         state, policy = self._state, self._state.policy
-        if silent_s < policy.silence_timeout_s:
+        silent_s = self._silent_s = self._silent_s + policy.heartbeat_s / 2
+        spare = silent_s >= policy.quorum_timeout_s and state.nodes.spare(state.members, state.now_s)
+        if not (spare or silent_s >= policy.controller_timeout_s) or not all(map(self.is_dropped, state.connected())):
             return []
-        connected = state.connected()
-        closed = all(rank in self._awaited or self.is_dropped(rank) for rank in connected)
-        spare = state.nodes.spare(state.members, state.now_s) is not None
-        if (closed and spare) or ((closed or spare) and silent_s >= policy.controller_timeout_s):
-            return [Lost(rank, state.members[rank].incarnation, DISCONNECTED) for rank in connected]
-        return []
+        return [lost for rank in state.connected() for lost in self.give_up_on(rank)]
 
     def give_up_on(self, rank: int) -> list[Lost]:
         return [Lost(rank, self.dropped.pop(rank)[0], DISCONNECTED)] if rank in self.dropped else []
@@ -57,17 +56,17 @@ class Presence:
     def is_dropped(self, rank: int) -> bool:
         return rank in self.dropped and self._stands(rank, self.dropped[rank][0])
 
-    def all_are_back(self) -> bool:
-        """True once, when the last rank has returned or been lost. Orders and answers may have gone astray."""
-        if not self._out_of_step:
-            return False
-        while self._awaited:
+    def all_are_back(self) -> set[int]:
+        """Once the last rank has returned or been lost: those whose orders and answers may have gone astray."""
+        while self._returned and self._awaited:
             rank, incarnation = self._awaited.popitem()
             if self._stands(rank, incarnation):
                 self._awaited[rank] = incarnation
-                return False
-        self._out_of_step = any(map(self.is_dropped, reversed(self.dropped)))
-        return not self._out_of_step
+                return set()
+        if not self._returned or any(map(self.is_dropped, reversed(self.dropped))):
+            return set()
+        returned, self._returned = self._returned, set()
+        return returned
 
     def _stands(self, rank: int, incarnation: int) -> bool:
         member = self._state.members[rank]

@@ -87,6 +87,9 @@ class Recovery:
         incident, audit = replace(self.incident, ballots={}), replace(self._audit, restored={})
         return Progress(incident, audit, self.phase.name if self.phase else "", self._plan.step, self._closing)
 
+    def awaits_answer_of(self, ranks: set[int]) -> bool:
+        return not self.waiting and not self._awaited.isdisjoint(ranks)
+
     def start_over(self) -> None:
         """Orders or answers may have been lost."""
         self._enter(PROOF) if self.phase is PROOF else self._stop()

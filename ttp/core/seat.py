@@ -1,6 +1,5 @@
 """One controller's part in a job. It holds each command back until a majority has the state that led to it."""
 
-import heapq
 import math
 from collections import deque
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from ttp.core.council import BEAT_S, MAX_BACKUPS, Council, Tell, address_of
 from ttp.core.events import Command, Event, Tick
 from ttp.core.incident import IncidentReport
 from ttp.core.machine import Job
-from ttp.core.messages import Controllers, Leaderless, Note, Notice, Stamp
+from ttp.core.messages import Controllers, Leaderless, Note, NoteKind, Notice, Outcome, Stamp
 
 _ORDERS_PER_TERM = 1 << 32
 _SAVERS_ORDERS = 1 << 62
@@ -95,9 +94,26 @@ class Seat:
 
     def on_note(self, note: Note, now_s: float) -> None:
         self.council.now_s = now_s
-        if not (self._by_fiat or self.alone):
-            self.council.on_note(note)
+        council = self.council
+        if self._by_fiat or self.alone:
+            return
+        if note.kind is not NoteKind.ADJOURNMENT:
+            council.on_note(note)
             self._follow_council(now_s)
+        elif not self.job and note.run == council.run and note.stamp == council.stamp:
+            self._by_fiat = True  # For any process that the leader could not tell.
+            self._take_over(now_s, note.term + 1)
+
+    def adjourn(self) -> None:
+        """As it shuts down."""
+        council = self.council
+        if (
+            self.job
+            and self.job.state.ended
+            and council.leading
+            and not any(Outcome in map(type, held) for _, held in self._held)
+        ):
+            council.adjourn()
 
     def on_gone(self, controller: str, now_s: float) -> None:
         self.council.now_s = now_s
@@ -119,7 +135,7 @@ class Seat:
     def on_plea(self, now_s: float) -> None:
         if self._could_save:
             self._by_fiat = True
-            self._take_over(now_s, self.council.term + 1)
+            self._take_over(now_s, self.council.term + 1, saving=True)
 
     def flush(self, now_s: float, wall_s: float = 0) -> list[Output]:
         """After any number of the other calls."""
@@ -135,7 +151,8 @@ class Seat:
                 for report in fresh:
                     if isinstance(report, IncidentReport):
                         entries |= ledger.record(report)
-                self._held.append((council.write(entries), fresh))
+                news = {key: value for key, value in entries.items() if council.entries.get(key) != value}
+                self._held.append((council.write(news), fresh))
             self._appoint(job, now_s)
         if self.job and council.leading and not self.alone:
             if self._journalled != council.stamp:
@@ -163,17 +180,14 @@ class Seat:
         if not self.job and council.leading:
             job = self._take_over(now_s, council.term)
             job.state.notify(f"the controller at {address_of(council.me)} has taken over, in term {council.term}")
-        elif self._could_save and ledger.has_ended(council.entries):
-            self._by_fiat = True
-            self._take_over(now_s, council.term + 1)
 
-    def _take_over(self, now_s: float, term: int) -> Job:
+    def _take_over(self, now_s: float, term: int, *, saving: bool = False) -> Job:
         council = self.council
         state, situation = ledger.restore(council.entries)
         state.now_s += max(0.0, now_s - council.written_s)
         leaderless_s = 0 if self._by_fiat else council.leaderless_s
         state.orders = term * _ORDERS_PER_TERM
-        if self._by_fiat and not state.ended:
+        if saving:
             state.saving_only, state.orders = True, _SAVERS_ORDERS
             state.generation += _SAVERS_LEAD
             # Another side of a partition may be writing checkpoints too.
@@ -213,9 +227,13 @@ class Seat:
             and not nodes.all[node].leaving
             and (name in self._backups or nodes.usable(node, job.state.now_s))
         ]
-        hosts = {_host(name) for name in (council.me, *chosen)}
-        wanted = job.state.policy.backups + self.retiring - len(chosen)
-        return chosen + heapq.nsmallest(wanted, able, lambda name: (_host(name) in hosts, name not in self._backups))
+        for _ in range(job.state.policy.backups + self.retiring - len(chosen)):
+            hosts = {_host(name) for name in (council.me, *chosen)}
+            if best := min(able, key=lambda name: (_host(name) in hosts, name not in self._backups), default=None):
+                able.remove(best)
+                chosen.append(best)
+        nodes.irreplaceable = "" if chosen else inside.get(council.me, "")
+        return chosen
 
     def _name_controllers(self) -> None:
         council = self.council

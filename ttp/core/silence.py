@@ -75,7 +75,9 @@ class Silence:
         for rank in state.traced:
             self._heard_s[rank] = state.now_s
         silent = self._silent_for(state.policy.silence_timeout_s)
-        return silent if len(silent) < len(state.members.connected) else []
+        # If all that train are silent, they may be training on beyond a partition.
+        heard = (state.members.connected - {*silent}) if silent else ()
+        return silent if not all(map(state.is_newcomer, heard)) else []
 
     def _silent_for(self, seconds: float) -> list[int]:
         since_s, members = self._state.now_s - seconds, self._state.members

@@ -101,6 +101,9 @@ class Startup:
             return
         # Before a process has joined, a failing status is the script's own error.
         accident = joined or (self._counts[Status.JOINED] and (lost.exit_code or -1) < 0)
+        if member.node in state.nodes.away and lost.exit_code is None:
+            owner = state.nodes.owners[lost.rank // state.nodes.ranks_each]
+            accident = accident or owner != member.node or bool(state.nodes.spare(state.members, state.now_s))
         if not accident or not {REPLACE.name, SHRINK.name} & set(state.policy.strategies):
             self.outcome = Outcome(f"rank {lost.rank} {lost.cause}", lost.stack)
             return

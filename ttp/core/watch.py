@@ -20,7 +20,7 @@ class Watch:
         self._state = state
         self._hangs = Hangs(state, self.silence.pulsing)
         self._stragglers = Stragglers(state)
-        self.held_ticks = 0
+        self._held_ticks = 0
         self._excused_s: dict[int, float] = {}
 
     @property
@@ -48,11 +48,11 @@ class Watch:
     def on_tick(self, *, running: bool, repairing: Set[int] | None) -> list[Finding]:
         state = self._state
         if self.silence.held:
-            self.held_ticks += 1  # and not seconds, as the controller may have been suspended too
-            if self.held_ticks == math.ceil(2 * state.policy.silence_timeout_s / state.policy.heartbeat_s):
+            self._held_ticks += 1  # and not seconds, as the controller may have been suspended too
+            if self._held_ticks == math.ceil(2 * state.policy.silence_timeout_s / state.policy.heartbeat_s):
                 state.notify("all ranks are silent, which counts as a pause; they go on when they get SIGCONT")
             return []
-        self.held_ticks = 0
+        self._held_ticks = 0
         if frozen := self.silence.frozen():
             cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
             return [Lost(rank, state.members[rank].incarnation, cause) for rank in frozen]

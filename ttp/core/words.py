@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 TRAINING_IS_OVER = "training has reached its end, and the job ends by itself."
+GIVEN_UP = "the job has given up on this process, which was rank {}."
 
 _MAX_RUNS = 8
 

@@ -43,8 +43,7 @@ def dialer(directory: RunDir) -> Dialer:
 
 def local_host(controller: str) -> str:
     """The address to listen on."""
-    given = os.environ.get("TTP_LOCAL_ADDR")
-    return addresses.resolve(given)[0] if given else addresses.route_to(addresses.split_address(controller)[0])
+    return addresses.chosen() or addresses.route_to(addresses.split_address(controller)[0])
 
 
 def warm_up() -> None:

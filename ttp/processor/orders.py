@@ -199,6 +199,7 @@ class Orders:
         if self._last_order == sys.maxsize:
             return
         self._preemption.active = not absent
+        self._newest_store._abandon(absent)
         self._inbox.close() if absent else self._inbox.reopen()
         if absent:
             seconds = self._link.welcome.controller_timeout_s

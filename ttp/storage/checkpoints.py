@@ -105,16 +105,20 @@ def last_published(directory: Path) -> Path | None:
     return max(found)[2] if found else None
 
 
-def gather(directory: Path, newest_step: int) -> Checkpoint | None:
-    """Moves in the newest checkpoint that was saved with no majority, if it is newer, and removes the other such."""
-    sides = _sides(directory)
-    found = [each for side in reversed(sides) if (each := newest(side)[0]) and each.step > newest_step]
+def gather(directory: Path, newest_step: int) -> tuple[Checkpoint | None, list[str]]:
+    """Moves in the newest of those saved with no majority, if it is newer. Also says what is wrong with newer ones."""
+    sides = {side: newest(side) for side in reversed(_sides(directory))}
+    found = [each for each, _ in sides.values() if each and each.step > newest_step]
     best = max(found, key=lambda each: (each.step, not each.inexact), default=None)
     if best:
         publish(best.path, final_path(directory, best.step))
-    for side in sides:
-        remove(side)
-    return best
+    problems = []
+    for side, (_, damaged) in sides.items():
+        if max(steps(side), default=-1) > (best.step if best else newest_step):
+            problems += damaged
+        else:
+            remove(side)
+    return best, problems
 
 
 def _sides(directory: Path) -> list[Path]:

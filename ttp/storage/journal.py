@@ -80,8 +80,10 @@ class Journal:
             record, data = data[_RECORD.size : _RECORD.size + size], data[_RECORD.size + size :]
             if xxhash.xxh3_64_intdigest(record) == checksum:
                 yield msgspec.msgpack.decode(record, type=Note)
-            elif data:
+                continue
+            if bytes(data).strip(b"\0"):  # A power loss may leave zeros.
                 raise UsageError(f"{path} is damaged. Remove it, and the job starts again from its last checkpoint.")
+            return
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -15,6 +15,7 @@ from ttp.errors import Taken, UsageError
 from ttp.storage.journal import Mark
 
 INCIDENT_FORMAT = 1
+_LEADER_LOCK = "leader.lock"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,21 @@ class RunDir:
                 ) from None
             yield
 
+    @contextlib.contextmanager
+    def lead(self) -> Iterator[None]:
+        """Keeps new jobs out, also after the first controller has gone. A deposed leader may still hold it."""
+        with (self.path / _LEADER_LOCK).open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+
+    def is_led(self) -> bool:
+        try:
+            with (self.path / _LEADER_LOCK).open("r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def announce(self, **addresses: str) -> None:
         staging = self.holder.with_suffix(f".{os.getpid()}")
         staging.write_text(json.dumps({"pid": os.getpid(), "host": socket.gethostname(), **addresses}))
@@ -126,6 +142,6 @@ class RunDir:
     def _describe_holder(self) -> str:
         try:
             holder = json.loads(self.holder.read_text())
-        except FileNotFoundError:
+            return f"process {holder['pid']} on {holder['host']} ({holder['address']})"
+        except (OSError, ValueError, KeyError, TypeError):
             return "a controller that is starting or stopping"
-        return f"process {holder['pid']} on {holder['host']} ({holder['address']})"

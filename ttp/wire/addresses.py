@@ -1,6 +1,7 @@
 """Host names, ports, and which of this machine's addresses others can reach."""
 
 import ipaddress
+import os
 import socket
 
 import psutil
@@ -64,6 +65,20 @@ def of_interfaces(name: str | None = None) -> list[str]:
         if each.family == family and "%" not in each.address
         if interface == name or (name is None and interface in up and not is_loopback(each.address))
     ]
+
+
+def chosen(host: str | None = None, interface: str | None = None) -> str | None:
+    """This machine's address, if a flag or the environment names one."""
+    if not (host or interface):
+        host, interface = os.environ.get("TTP_LOCAL_ADDR"), os.environ.get("TTP_INTERFACE")
+    if host and not is_local(host):
+        raise UsageError(f"{host} is not an address of this machine. Correct --local-addr or TTP_LOCAL_ADDR.")
+    if not (host or interface):
+        return None
+    found = resolve(host) if host else of_interfaces(interface)
+    if not found:
+        raise UsageError(f"there is no interface {interface!r} with an address. Correct --interface or TTP_INTERFACE.")
+    return found[0]
 
 
 def free_port(host: str, port: int = 0) -> int:

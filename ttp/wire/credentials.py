@@ -1,5 +1,6 @@
 """Where a process gets its certificate: from a directory, or from a secret that all nodes share."""
 
+import contextlib
 import datetime
 import functools
 import os
@@ -93,8 +94,9 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
 def read_key(path: Path) -> PrivateKeyTypes:
     data = _read(path)
     encrypted = b"ENCRYPTED" in data
-    if path.stat().st_mode & 0o027 and not encrypted:
-        raise UsageError(f"{path} is open to other users. Run `chmod 600` on it.")
+    with contextlib.suppress(OSError):  # It is being rotated.
+        if path.stat().st_mode & 0o027 and not encrypted:
+            raise UsageError(f"{path} is open to other users. Run `chmod 600` on it.")
     if encrypted and not password():
         raise UsageError(f"{path} is encrypted. Set TTP_KEY_PASSWORD or TTP_KEY_PASSWORD_FILE.")
     try:

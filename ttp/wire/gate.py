@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 
 from ttp.errors import UsageError
 from ttp.wire.certs import CONTROLLER, Holder
@@ -28,7 +29,7 @@ class Gate:
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
         self.identity = self._served = credentials.identity(CONTROLLER)
-        self._withdrawn: set[x509.Name] = set()  # authorities
+        self._withdrawn: set[x509.Certificate] = set()  # authorities
         self._calls: dict[bytes, set[Expel]] = {}  # by certificate
         self._problem = ""
 
@@ -84,23 +85,36 @@ class Gate:
 
     def _rotate(self, identity: Identity) -> None:
         if identity != self.identity:
-            old, new = (
-                {each.subject for each in x509.load_pem_x509_certificates(one.authority)}
-                for one in (self.identity, identity)
-            )
+            old, new = (set(x509.load_pem_x509_certificates(each.authority)) for each in (self.identity, identity))
             self.identity, self._withdrawn = identity, (self._withdrawn | old) - new
 
     def _lapse(self, pem: bytes) -> str:
-        holder, issuer = _read(pem)
-        if holder and holder.expires <= datetime.datetime.now(datetime.UTC):
+        holder, certificate = _read(pem)
+        now = datetime.datetime.now(datetime.UTC)
+        if holder and holder.expires <= now:
             return f"the certificate expired at {holder.expires:%F %T} UTC. Issue another with `ttp certs issue`."
-        return "the certificate's CA is no longer trusted. Use one from the new CA." * (issuer in self._withdrawn)
+        if self.identity.holder.expires <= now:
+            return "the controller's own certificate has expired. Issue another with `ttp certs issue`."
+        if certificate and any(_has_signed(authority, certificate) for authority in self._withdrawn):
+            trusted = x509.load_pem_x509_certificates(self.identity.authority)
+            if not any(_has_signed(authority, certificate) for authority in trusted):
+                return "the certificate's CA is no longer trusted. Use one from the new CA."
+        return ""
+
+
+@functools.lru_cache(1 << 16)
+def _has_signed(authority: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
 
 
 @functools.lru_cache(1 << 15)
-def _read(pem: bytes) -> tuple[Holder | None, x509.Name | None]:
+def _read(pem: bytes) -> tuple[Holder | None, x509.Certificate | None]:
     try:
         certificate = x509.load_pem_x509_certificate(pem)
-        return Holder.of(certificate), certificate.issuer
+        return Holder.of(certificate), certificate
     except (ValueError, x509.DuplicateExtension):
         return None, None

@@ -18,7 +18,6 @@ from ttp.wire.codec import Envelope, Malformed, decode, frame, unframe
 from ttp.wire.credentials import Credentials
 from ttp.wire.sockets import connections
 
-_REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED)
 _warm: dict[tuple[str, Credentials], tuple[grpc.Channel, object]] = {}  # each with the call that makes it connect
 _dialled: dict[str, set[tuple[str, int]]] = {}
 
@@ -88,7 +87,8 @@ class Line:
                     self._converse(channel)
             except grpc.RpcError as error:
                 self.problem = error.details() or ""
-                refusal = self.problem * (error.code() in _REFUSALS)
+                # A certificate that has expired may have been replaced since this channel was made.
+                refusal = self.problem * (error.code() is grpc.StatusCode.PERMISSION_DENIED)
             except (UsageError, Malformed) as error:
                 self.problem = str(error)
             self._call = None

@@ -123,7 +123,8 @@ def serving(gate: Gate, role: str, accept: Callable[[Stream], Receiver]) -> "grp
         receiver = accept(stream)
         reader = asyncio.create_task(read(stream, receiver))
         try:
-            with gate.watching(certificate, stream.end):
+            # A write fails if the peer has gone.
+            with gate.watching(certificate, stream.end), contextlib.suppress(grpc.aio.BaseError):
                 await stream.drain_into(context.write)
         finally:
             reader.cancel()

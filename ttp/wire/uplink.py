@@ -173,6 +173,7 @@ class Uplink:
             for other in self._lines.values():
                 if other is not line:
                     other.send(self.greeting())
+        self.welcome = replace(self.welcome, node=welcome.node)
         for message in self._unsettled.messages():
             line.send(self._encode(*message))
         line.beat_with(lambda: self._beat(line), welcome.heartbeat_s)
