@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from processes import start_ttp, wait_until, write
+from processes import start_ttp, variants, wait_until, write
 
 SCRIPT = """
     import ctypes, os, pathlib, pdb, sys, time, ttp
@@ -33,8 +33,8 @@ SCRIPT = """
 QUICK = {"TTP_SILENCE_TIMEOUT": "3", "TTP_HEARTBEAT_INTERVAL": "0.2"}
 
 
-def start(directory, mode):
-    flags = ["--hang-timeout=2", "--checkpoint-every=0"]
+def start(directory, mode, *flags):
+    flags = ["--hang-timeout=2", "--checkpoint-every=0", *flags]
     return start_ttp(directory, *flags, write(directory, SCRIPT), mode, ranks=2, env=QUICK)
 
 
@@ -43,8 +43,9 @@ def assert_undisturbed(command):
     assert (result.code, result.incidents, "hang" in result.output) == (0, [], False)
 
 
-def test_the_gil_may_be_held_for_three_times_the_silence_timeout(tmp_path):
-    with start(tmp_path, "gil") as command:
+@pytest.mark.parametrize("relay", ["--no-relay", *variants("--relay")])
+def test_the_gil_may_be_held_for_three_times_the_silence_timeout(tmp_path, relay):
+    with start(tmp_path, "gil", relay) as command:
         assert_undisturbed(command)
 
 

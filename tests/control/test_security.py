@@ -224,6 +224,7 @@ def test_unusable_credentials_are_named(tmp_path, monkeypatch):
         (authority.issue(OPERATOR, "j"), "not for the processor role"),
         (authority.issue(PROCESSOR, "j", -SECOND), "expired at"),
         ((good[0], stranger), "does not go with"),
+        (Authority.create().issue(PROCESSOR, "j"), "does not lead to a CA"),
     ):
         certs.store(tmp_path, PROCESSOR, *pair)
         with pytest.raises(ttp.UsageError, match=message):

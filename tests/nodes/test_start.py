@@ -49,6 +49,14 @@ def test_a_node_that_does_not_fit_is_refused_and_the_job_waits_for_one_that_does
     unshared = second.start(job.directory, "unshare", "--mount", "sh", "-c", hidden, env=job.env)
     misfit = job.launch(second, "--nproc-per-node=2").finish()
     assert (misfit.code, "has world size 4" in misfit.output) == (2, True)
+    for flags, text in (
+        (["--rdzv-id=another"], "has --rdzv-id 'none'"),
+        (["--run-dir=elsewhere"], "other credentials"),
+    ):
+        job.env["TTP_SECRET"] += "!" * (text == "other credentials")
+        stranger = job.launch(second, *flags).finish()
+        assert (stranger.code, text in stranger.output) == (2, True)
+    job.env |= SECRET
     assert (unshared.finish().code, "does not share" in unshared.output) == (2, True)
     job.launch(second)
     job.wait_for_steps()

@@ -35,7 +35,8 @@ from ttp.wire.uplink import Listener, Uplink
 
 _EXIT_GRACE_S = 10  # for ranks to run their own exit code once the state is saved
 _TERMINATION_S = 30  # for them to act on a signal after that, as under torchrun
-_TRACER_POLL_S = 0.5
+_POLL_S = 0.5
+_QUIET_POLLS = 6  # for a takeover
 
 
 class Launcher:
@@ -69,7 +70,10 @@ class Launcher:
             )
         )
         self._link.send(NodeReady())
-        tasks = [asyncio.create_task(job) for job in (self._obey(), self._keep_spares(), self._watch_tracers())]
+        tasks = [
+            asyncio.create_task(job)
+            for job in (self._obey(), self._keep_spares(), self._watch_tracers(), self._watch_link())
+        ]
         for task in tasks:
             task.add_done_callback(self._check)
         outcome = await self._outcome
@@ -96,12 +100,21 @@ class Launcher:
         """A rank that gdb has stopped cannot say so itself."""
         known: set[int] = set()
         while True:
-            await asyncio.sleep(_TRACER_POLL_S)
+            await asyncio.sleep(_POLL_S)
             traced = self._pool.traced_ranks()
             for ranks, now in ((traced, True), (known - traced, False)):
                 if ranks:
                     self._link.send(Traced(tuple(ranks), now))
             known = traced
+
+    async def _watch_link(self) -> None:
+        polls = 0
+        while True:
+            await asyncio.sleep(_POLL_S)
+            polls = 0 if self._link.has_leader else polls + 1
+            if polls == _QUIET_POLLS:
+                why = f" ({self._link.problem})" * bool(self._link.problem)
+                self._say(f"no leading controller can be reached{why}. Until one can, no fault is repaired", "")
 
     def _suspend(self) -> None:
         """The ranks have sessions of their own, so Ctrl-Z would not reach them."""

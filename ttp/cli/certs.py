@@ -11,7 +11,7 @@ from ttp.cli.addressing import show_json
 from ttp.cli.terminal import printable, reporting_errors, say
 from ttp.errors import UsageError
 
-_ROLES = ("controller", "processor", "operator")
+_ROLES = ("controller", "processor", "operator")  # Importing them would slow the start of every command.
 
 
 @click.group()

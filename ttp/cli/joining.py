@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ async def join(
             first = addresses.join_address(addresses.resolve(host)[0], port)
         else:
             first = controller.address
+        if controller and len({credentials.identity(role).holder.job for role in (CONTROLLER, PROCESSOR)}) > 1:
+            raise UsageError(f"the certificates in {credentials} are for different jobs. Issue all with one --job.")
         hello = LauncherHello(
             spec.ranks,
             spec.world_size,
@@ -71,6 +74,8 @@ async def join(
             spec.node_rank,
             spec.master,
             controller.name if controller else "",
+            job_id=spec.run_id,
+            program=Path(spec.program.target).name,
         )
         dialer = Dialer(credentials)
         if settings.world_size > _RELAY_ABOVE if spec.relay is None else spec.relay:
@@ -101,12 +106,16 @@ def _as_guest(settings: Settings, local_host: str) -> Settings:
 
 async def _wait_for_credentials(credentials: Credentials, meeting: Meeting, timeout_s: float) -> None:
     loop = asyncio.get_running_loop()
-    deadline_s, listening = loop.time() + timeout_s, False
+    deadline_s, listening, quiet_until_s = loop.time() + timeout_s, False, loop.time() + _QUIET_S
     while credentials.own and not credentials.has(PROCESSOR):
+        if loop.time() > quiet_until_s and not listening:
+            say(f"waiting for the first controller, at {meeting.endpoint}")
+            quiet_until_s = math.inf
         if loop.time() > deadline_s and listening:
             raise UsageError(
                 f"the controller at {meeting.endpoint} runs, but {credentials} has not appeared here, so this node "
-                "does not share its run directory. Give all nodes one --run-dir on a shared file system."
+                "does not share its run directory, or lacks its TTP_SECRET or TTP_CREDENTIALS. "
+                "Give all nodes the same, and one --run-dir on a shared file system."
             )
         if loop.time() > deadline_s:
             raise ControllerLost(f"no controller came up at {meeting.endpoint} within {timeout_s:g} s. Start it there.")

@@ -12,8 +12,9 @@ import click
 
 from ttp.cli.addressing import Target, addressing, show_json
 from ttp.cli.terminal import printable, say
-from ttp.errors import ControllerLost
+from ttp.errors import ControllerLost, TtpError
 from ttp.storage import checkpoints
+from ttp.storage.journal import Mark
 from ttp.storage.run_dir import RunDir
 
 if TYPE_CHECKING:
@@ -64,6 +65,10 @@ def incidents(target: Target) -> None:
     if target.run_dir:
         run_dir = RunDir(target.run_dir)
         reports, damaged = run_dir.read_incidents()
+        if Mark.read(run_dir.checkpoints):  # The leader may write its log on another node.
+            with contextlib.suppress(TtpError, TimeoutError), target.connect(only_reading=True) as engine:
+                known = {(each.number, each.time) for each in reports}
+                reports += [each for each in engine.incidents() if (each.number, each.time) not in known]
         if damaged:
             say(f"leaving out {len(damaged)} damaged lines of {run_dir.incidents}; the first is line {damaged[0]}")
     else:

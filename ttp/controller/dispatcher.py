@@ -83,6 +83,9 @@ class Dispatcher:
         if not self._closed and self.seat.handle(event, time.monotonic()):
             self._flush_soon()
 
+    def warn(self, text: str) -> None:
+        self._announce(Notice(text))
+
     def _on_note(self, note: Note) -> None:
         if self.seat.alone:
             raise Excess("That controller is inside a one-node `ttp run`, and takes no backup.")
@@ -182,7 +185,8 @@ class Dispatcher:
             case TookOver(history) if self.seat.job:
                 self._take_over(history)
             case SteppedDown():
-                self._announce(Notice("this controller no longer leads: it has no majority, or another has taken over"))
+                if not self.seat.retiring:
+                    self.warn("this controller no longer leads: it has no majority, or another has taken over")
                 board.step_down()
                 self._leading.close()
                 self.engine.on_stepping_down()

@@ -86,6 +86,8 @@ class Founding:
             )
         if self._elastic and "min_ranks" not in settings.model_fields_set:
             policy = replace(policy, min_ranks=self._elastic.fewest * self._elastic.ranks_each)
+        if self._elastic and found:
+            self.notices.append(f"that takes {size // self._elastic.ranks_each} nodes, as many as wrote the checkpoint")
         self._journal.remove()
         Mark.remove(self.shared) if self._alone else Mark(run, (address_of(council.me),)).write(self.shared)
         seat.found(Job(size, policy, str(self.shared), saved), run, now_s)

@@ -73,7 +73,7 @@ async def serve(
         await _add_services(server, gate, dispatcher)
         await server.start()
         stack.push_async_callback(_stop, server, dispatcher, run_dir, address)
-        stack.callback(asyncio.create_task(gate.review()).cancel)
+        stack.callback(asyncio.create_task(gate.review(dispatcher.warn)).cancel)
         dispatcher.metrics_address = stack.enter_context(dispatcher.metrics.serve(settings.metrics_listen))
         dispatcher.start()
         yield Controller(address, dispatcher.metrics_address, dispatcher)

@@ -12,6 +12,7 @@ from ttp.core.roster import Status
 from ttp.core.state import JobState
 
 MAX_SPARE_NODES = 1024
+_MAX_NAME = 255
 _MAX_REMEMBERED = 256  # lost nodes
 _FAILURE_WINDOW_S = 24 * 3600
 
@@ -145,6 +146,11 @@ class Launchers:
                 f"the launcher has world size {hello.world_size or f'{hello.ranks} times its nodes'}, but the "
                 f"controller's is {size}. Make --nnodes times --nproc-per-node agree with it."
             )
+        if nodes.all and hello.job_id[:_MAX_NAME] != self._state.job_id:
+            return (
+                f"the job here has --rdzv-id {self._state.job_id!r}. Give the same one to join it, "
+                "or another --rdzv-endpoint and --run-dir for another job."
+            )
         if nodes.all and hello.ranks != nodes.ranks_each:
             return f"the other nodes have {nodes.ranks_each} ranks each. Give every node the same --nproc-per-node."
         holder = nodes.owners.get(-1 if hello.node_rank is None else hello.node_rank)
@@ -158,7 +164,11 @@ class Launchers:
         """A node that has been restarted gets its name back, and its record with it."""
         state, nodes = self._state, self._nodes
         nodes.ranks_each, state.spares = hello.ranks, max(state.spares, hello.spares)
-        host = hello.host[:255] or "node"
+        host, program = hello.host[:_MAX_NAME] or "node", hello.program[:_MAX_NAME]
+        if not nodes.all:
+            state.job_id, state.program = hello.job_id[:_MAX_NAME], program
+        elif program != state.program:
+            state.notify(f"a node on {host} runs {program}, and the first runs {state.program}. Is it of this job?")
         names = itertools.chain([host], (f"{host}#{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in nodes.all or self._is_vacant(name))
         node = Node(hello.token, hello.master, hello.controller, hello.node_rank)

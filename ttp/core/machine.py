@@ -62,7 +62,11 @@ class Job:
         if state.saving_only:
             if course.recovery:
                 course.recovery.incident.written = None
-            course.on_request(StopRequest("this side has no majority of the controllers, so it may only save"))
+            course.on_request(
+                StopRequest(
+                    "this side has no majority of the controllers, so it may only save, and another may train on"
+                )
+            )
         if course.recovery and not course.startup:
             course.recovery.start_over()
         return job

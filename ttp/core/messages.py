@@ -346,6 +346,8 @@ class LauncherHello:
     protocol: int = PROTOCOL_VERSION
     token: int = 0
     run: str = ""
+    job_id: str = ""  # --rdzv-id
+    program: str = ""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class JobState:
     traced: set[int] = field(default_factory=set)  # in a debugger such as gdb
     nodes: Nodes = field(default_factory=Nodes)
     saving_only: bool = False  # this controller has no majority
+    job_id: str = ""  # and the program, as the first launcher gave them
+    program: str = ""
     spares: int = 0
     managed: bool = False
     offers: int = 0

@@ -74,6 +74,7 @@ def _rank(state: JobState, rank: int, stage: str, draining: Set[int]) -> RankSta
 def _node(state: JobState, name: str) -> NodeStatus:
     node = state.nodes.all[name]
     conditions = {
+        "left": name in state.nodes.away and (node.leaving is not None or not node.ready),
         "lost": name in state.nodes.away,
         "leaving": node.leaving is not None,
         "set aside": bool(node.aside),

@@ -154,6 +154,10 @@ class Engine:
                 if not candidates and electing and time.monotonic() < deadline_s:
                     time.sleep(_RETRY_S)
                     candidates, tried, electing = sorted(tried), set(), False
+                if not candidates and electing:
+                    raise ControllerLost(
+                        "the job has no leader, as no majority of its controllers can be reached. Try later."
+                    )
                 if not candidates:
                     raise self._lost()
                 address = candidates.pop(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import re
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
@@ -47,6 +49,19 @@ class Holder:
         return None
 
 
+@functools.lru_cache(1 << 16)
+def has_signed(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def usages_of(role: str) -> list[x509.ObjectIdentifier]:
+    return [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * (role == CONTROLLER)]
+
+
 def name_of(role: str, job: str) -> str:
     return f"{role}.{job}.ttp"
 
@@ -78,10 +93,9 @@ class Authority:
         if self.key.public_key() != self.certificate.public_key():
             raise UsageError("the CA's key does not go with its certificate. Put in both of one pair.")
         key = ec.generate_private_key(ec.SECP256R1())
-        usages = [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * (role == CONTROLLER)]
         builder = (
             _builder(self.certificate.subject, _subject(f"ttp-{role}"), key, lifetime)
-            .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(usages_of(role)), critical=False)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(name_of(role, job))]), critical=False)
         )
         return builder.sign(self.key, hashes.SHA256()), key

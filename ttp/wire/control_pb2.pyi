@@ -468,7 +468,7 @@ class Entries(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
 
 class LauncherHello(_message.Message):
-    __slots__ = ("ranks", "world_size", "spares", "host", "node_rank", "master", "controller", "protocol", "token", "run")
+    __slots__ = ("ranks", "world_size", "spares", "host", "node_rank", "master", "controller", "protocol", "token", "run", "job_id", "program")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     SPARES_FIELD_NUMBER: _ClassVar[int]
@@ -479,6 +479,8 @@ class LauncherHello(_message.Message):
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     world_size: int
     spares: int
@@ -489,7 +491,9 @@ class LauncherHello(_message.Message):
     protocol: int
     token: int
     run: str
-    def __init__(self, ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., spares: _Optional[int] = ..., host: _Optional[str] = ..., node_rank: _Optional[int] = ..., master: _Optional[str] = ..., controller: _Optional[str] = ..., protocol: _Optional[int] = ..., token: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
+    job_id: str
+    program: str
+    def __init__(self, ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., spares: _Optional[int] = ..., host: _Optional[str] = ..., node_rank: _Optional[int] = ..., master: _Optional[str] = ..., controller: _Optional[str] = ..., protocol: _Optional[int] = ..., token: _Optional[int] = ..., run: _Optional[str] = ..., job_id: _Optional[str] = ..., program: _Optional[str] = ...) -> None: ...
 
 class NodeReady(_message.Message):
     __slots__ = ()

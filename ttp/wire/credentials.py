@@ -11,11 +11,12 @@ from typing import Self
 import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from ttp.errors import UsageError
-from ttp.wire.certs import AUTHORITY, Authority, Holder, certificate_bytes, key_bytes, name_of
+from ttp.wire.certs import AUTHORITY, Authority, Holder, certificate_bytes, has_signed, key_bytes, name_of, usages_of
 
 _MIN_SECRET = 20  # characters
 
@@ -74,6 +75,13 @@ class Credentials:
             raise UsageError(f"{chain} expired at {holder.expires:%F %T} UTC. Issue another with `ttp certs issue`.")
         if key.public_key() != own[0].public_key():
             raise UsageError(f"{chain} does not go with {role}.key beside it. Put in both of one pair.")
+        if not isinstance(key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
+            raise UsageError(f"the key of {chain} is neither RSA nor ECDSA, which gRPC needs. Issue another.")
+        if not any(has_signed(issuer, each) for issuer in trusted for each in own):
+            raise UsageError(f"{chain} does not lead to a CA in {authority}. Add its intermediates to it, or its CA.")
+        with contextlib.suppress(x509.ExtensionNotFound):
+            if not set(usages_of(role)) <= set(own[0].extensions.get_extension_for_class(x509.ExtendedKeyUsage).value):
+                raise UsageError(f"{chain} lacks a usage. Allow clientAuth, and for a controller serverAuth too.")
         pems = (b"".join(map(certificate_bytes, each)) for each in (trusted, own))
         return Identity(next(pems), next(pems), key_bytes(key), holder)
 
@@ -111,7 +119,9 @@ def _parse_key(data: bytes, secret: bytes | None) -> PrivateKeyTypes:
     return load_pem_private_key(data, secret)
 
 
-def _read(path: Path, remedy: str = "Use the job's credentials, as the user who owns them.") -> bytes:
+def _read(
+    path: Path, remedy: str = "Use the job's run directory, TTP_CREDENTIALS or TTP_SECRET, as their owner."
+) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -4,21 +4,18 @@ import asyncio
 import contextlib
 import datetime
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 
 from ttp.errors import UsageError
-from ttp.wire.certs import CONTROLLER, Holder
+from ttp.wire.certs import CONTROLLER, Holder, has_signed
 from ttp.wire.credentials import Credentials, Identity
 
-log = logging.getLogger("ttp.controller")
-
 _REVIEW_S = 1.0
+_NOTICE = datetime.timedelta(days=1)
 Context = grpc.aio.ServicerContext[Any, Any]
 Expel = Callable[[grpc.StatusCode, str], object]
 
@@ -32,6 +29,7 @@ class Gate:
         self._withdrawn: set[x509.Certificate] = set()  # authorities
         self._calls: dict[bytes, set[Expel]] = {}  # by certificate
         self._problem = ""
+        self._warned: set[str] = set()  # roles
 
     def for_server(self) -> grpc.ServerCredentials:
         def configuration() -> grpc.ServerCertificateConfiguration:
@@ -69,7 +67,7 @@ class Gate:
             if not self._calls[pem]:
                 del self._calls[pem]
 
-    async def review(self) -> None:
+    async def review(self, warn: Callable[[str], object]) -> None:
         while True:
             await asyncio.sleep(_REVIEW_S)
             try:
@@ -77,8 +75,17 @@ class Gate:
                 self._problem = ""
             except UsageError as error:  # The files may be halfway through a rotation.
                 if self._problem != str(error):
-                    log.warning("the controller keeps the certificate that it has, as %s", error)
+                    warn(f"the controller cannot renew its certificate: {error}")
                 self._problem = str(error)
+            holders = {self.identity.holder, *filter(None, (_read(pem)[0] for pem in self._calls))}
+            soon = datetime.datetime.now(datetime.UTC) + _NOTICE
+            expiring = {holder.role: holder for holder in holders if holder.expires < soon}
+            for role in expiring.keys() - self._warned:
+                warn(
+                    f"a {role} certificate expires at {expiring[role].expires:%F %T} UTC. Issue another before then, "
+                    "as nothing is repaired or saved without it"
+                )
+            self._warned = set(expiring)
             for pem, calls in list(self._calls.items()):
                 for expel in list(calls) if (reason := self._lapse(pem)) else ():
                     expel(grpc.StatusCode.UNAUTHENTICATED, reason)
@@ -95,20 +102,11 @@ class Gate:
             return f"the certificate expired at {holder.expires:%F %T} UTC. Issue another with `ttp certs issue`."
         if self.identity.holder.expires <= now:
             return "the controller's own certificate has expired. Issue another with `ttp certs issue`."
-        if certificate and any(_has_signed(authority, certificate) for authority in self._withdrawn):
+        if certificate and any(has_signed(authority, certificate) for authority in self._withdrawn):
             trusted = x509.load_pem_x509_certificates(self.identity.authority)
-            if not any(_has_signed(authority, certificate) for authority in trusted):
+            if not any(has_signed(authority, certificate) for authority in trusted):
                 return "the certificate's CA is no longer trusted. Use one from the new CA."
         return ""
-
-
-@functools.lru_cache(1 << 16)
-def _has_signed(authority: x509.Certificate, certificate: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(authority)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True
 
 
 @functools.lru_cache(1 << 15)

@@ -89,6 +89,11 @@ class Line:
                 self.problem = error.details() or ""
                 # A certificate that has expired may have been replaced since this channel was made.
                 refusal = self.problem * (error.code() is grpc.StatusCode.PERMISSION_DENIED)
+                if "CERTIFICATE_VERIFY_FAILED" in self.problem and pause_s >= REDIAL_S:  # and it is no rotation
+                    self.problem = refusal = (
+                        f"the controller at {self.address} has other credentials than this process. "
+                        "Use the job's own --run-dir, TTP_SECRET or TTP_CREDENTIALS."
+                    )
             except (UsageError, Malformed) as error:
                 self.problem = str(error)
             self._call = None
@@ -108,6 +113,7 @@ class Line:
             return
         for data in call:
             for _, envelope in unframe(data).letters:
+                self.problem = ""
                 self._owner.on_envelope(self, decode(envelope))
 
     def _frames(self, outbox: "queue.SimpleQueue[bytes | threading.Event | None]") -> Iterator[bytes]:

@@ -64,7 +64,13 @@ class Uplink:
 
     @property
     def problem(self) -> str:
-        return next(filter(None, (line.problem for line in list(self._lines.values()))), "")
+        """Why the first controller cannot be reached, if that is known."""
+        line = self._lines.get(self.controllers[0]) if self.controllers else None
+        return line.problem if line else ""
+
+    @property
+    def has_leader(self) -> bool:
+        return self._leader is not None
 
     def wait_for_welcome(self, timeout_s: float) -> Welcome:
         self._answered.wait(timeout_s)
@@ -152,7 +158,7 @@ class Uplink:
 
     def on_broken(self, line: Line, refusal: str) -> None:
         with self._receiving:
-            if refusal and not self._hello.run:
+            if refusal and not self._hello.run and len(self._lines) == 1:  # Others may be stale addresses.
                 self._refuse(refusal)
             elif line is self._leader:
                 self._allegiance.lose_leader(time.monotonic())
