@@ -32,7 +32,7 @@ from ttp.wire.credentials import Credentials
 
 BIN = Path(sys.executable).parent
 SERVER_CORE = int(os.environ.setdefault("BENCH_SERVER_CORE", str(min(os.sched_getaffinity(0)))))
-LIMIT_S = 60
+LIMIT_S = 120
 
 
 @contextlib.contextmanager

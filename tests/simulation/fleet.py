@@ -257,7 +257,7 @@ class Fleet(World):
                 self.struck.append(kind)
                 side = {launcher.host} | {each.host for each in live if kind == "partition" and rng.random() < 0.2}
                 cuts = {(a, b.host) for a in side for b in self.launchers if b.host not in side}
-                cuts |= {(b, a) for a, b in cuts if rng.random() < 0.7}
+                cuts |= {(b, a) for a, b in sorted(cuts) if rng.random() < 0.7}
                 if kind != "kill_node":
                     self.log("CUT OFF", side)
                     self.cuts |= cuts
@@ -345,7 +345,9 @@ class Fleet(World):
     def publish(self, order, generation):
         if order.checkpoints == "checkpoints":
             return super().publish(order, generation)
-        assert set(self.staged[generation, order.step].values()) == {GOOD} or self.excuse or "flip" in self.struck
+        assert all(
+            label == GOOD or label.startswith("flipped") for label in self.staged[generation, order.step].values()
+        )
         self.side_saves.append(order.step)
         return None
 

@@ -83,6 +83,7 @@ class World:
         self.started = {}  # by rank and incarnation
         self.arrived, self.broken = {}, set()  # collectives by generation; generations that have lost a connection
         self.disk, self.staged, self.disk_full, self.damaged, self.failed_saves = {}, {}, False, False, 0
+        self.last_stop = 0
         self.floor, self._commits = 0, {}  # the step that all ranks have reached
         self.exported, self.reports, self.outcome = set(), [], None
         self.struck, self.errors_between, self.held_gil = [], {}, False
@@ -372,7 +373,7 @@ class World:
         self._delivered[id(event)] = event
         if held and held.corrupted and current.incarnation == event.incarnation and current.corrupted and current.alive:
             self.poisoned = True
-        if held:
+        if held and event.message.order >= self.last_stop:
             self.arrived.setdefault((self.job.state.generation, "offers"), {})[event.rank] = (
                 current.step,
                 current.label,
@@ -414,6 +415,7 @@ class World:
 
     def check_order(self, order):
         self.note_holders()
+        self.last_stop = order.number if Action.STOP in order.actions else self.last_stop
         if Action.RELOAD in order.actions:
             assert order.step >= self.floor or self.excuse, "good state was thrown away"
             self.floor, self.poisoned = order.step, False

@@ -67,7 +67,7 @@ class Trunk:
                 self.outbox.send(encode(lane.routine), number)
             elif lane.routine and not lane.spoke:
                 alive.append(number)
-            elif lane.beats and not lane.spoke:
+            elif not lane.spoke:
                 quiet[lane.stream.address] = number
             lane.routine, lane.spoke = None, False
         alive += [quiet[address] for address in self._pulses.ages_s(quiet) if address in quiet]
@@ -79,9 +79,9 @@ class Lane:
     def __init__(self, trunk: Trunk, stream: streams.Stream) -> None:
         self.stream = stream
         self.routine: Envelope | None = None  # its latest heartbeat, if that can wait
-        self.beats = self.spoke = False  # ever; since the last round
+        self.spoke = False  # since the last round
         self._trunk, self._number = trunk, next(trunk.numbers)
-        self._remarkable, self._generation = False, 0
+        self._remarkable, self._generation = True, 0
         trunk.lanes[self._number] = self
 
     def on_frame(self, frame: Frame) -> None:
@@ -101,8 +101,8 @@ class Lane:
         waiting = beat.wait is not None and beat.wait.seconds >= self._trunk.heartbeat_s
         remarkable = bool(waiting or beat.probe or beat.excused_s or beat.received)
         # The first one after a remarkable one says that it is over.
-        news = remarkable or self._remarkable or not self.beats or envelope.generation != self._generation
-        self.beats, self._remarkable, self._generation = True, remarkable, envelope.generation
+        news = remarkable or self._remarkable or envelope.generation != self._generation
+        self._remarkable, self._generation = remarkable, envelope.generation
         self.routine = None if news else envelope._replace(body=replace(beat, wait=None))
         return not news
 

@@ -144,7 +144,7 @@ class Council:
             self._step_down()
             self.voters = ()
             return
-        for name in self._followers.keys() - {*backups, *self.voters}:
+        for name in sorted(self._followers.keys() - {*backups, *self.voters}):
             del self._followers[name]
             self._tell(name, NoteKind.DISMISSAL)
         able = [name for name in backups if self._followers[name].held and self.hears(name)]

@@ -15,6 +15,7 @@ from ttp.core.messages import (
     Hello,
     LauncherHello,
     Lost,
+    Outcome,
     Promote,
     Reply,
     StopRequest,
@@ -169,6 +170,9 @@ class Job:
         course.act_on(course.watch.on_tick(running=course.running, repairing=course.repairing))
         if silence.held:
             course.act_on(course.presence.all_gone())
+            if state.members.connected and course.presence.deserted:
+                state.end(Outcome(f"no rank has reached this controller for {state.policy.controller_timeout_s:g} s"))
+                return
         else:
             from_nodes.on_tick(course)
         if course.startup:

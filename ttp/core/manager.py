@@ -87,7 +87,8 @@ def not_worth_waiting_for(
     if disputed or not all(each in incident.condemned for each in processes):
         return None
     sound = {r: held for r, held in holdings.items() if (r, state.members[r].incarnation) not in incident.condemned}
-    best = Ladder(state, incident, sound).best
+    # A drained rank that stands by may be a step behind.
+    best = Ladder(state, incident, {rank: held for rank, held in sound.items() if rank not in state.carriers}).best
     return (
         Lost(*processes[0], incident.condemned[processes[0]]) if isinstance(best, Plan) and not best.inexact else None
     )

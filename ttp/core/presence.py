@@ -22,6 +22,7 @@ class Presence:
         self.dropped[rank] = self._state.members[rank].incarnation, self._state.now_s
 
     def on_return(self, rank: int) -> None:
+        self._silent_s = 0
         self._returned.add(rank)
         self._awaited.pop(rank, None)
         if self.dropped.pop(rank, None):  # What broke its stream may have broken the others'.
@@ -49,6 +50,14 @@ class Presence:
         if not (spare or silent_s >= policy.controller_timeout_s) or not all(map(self.is_dropped, state.connected())):
             return []
         return [lost for rank in state.connected() for lost in self.give_up_on(rank)]
+
+    @property
+    def deserted(self) -> bool:
+        """Some ranks have never come to this leader, and no other is heard. Going on could make two jobs of one."""
+        state = self._state
+        return self._silent_s >= state.policy.controller_timeout_s and (
+            state.saving_only or all(rank in self._awaited or self.is_dropped(rank) for rank in state.members.connected)
+        )
 
     def give_up_on(self, rank: int) -> list[Lost]:
         return [Lost(rank, self.dropped.pop(rank)[0], DISCONNECTED)] if rank in self.dropped else []

@@ -77,7 +77,7 @@ class Silence:
         silent = self._silent_for(state.policy.silence_timeout_s)
         # If all that train are silent, they may be training on beyond a partition.
         heard = (state.members.connected - {*silent}) if silent else ()
-        return silent if not all(map(state.is_newcomer, heard)) else []
+        return silent if any(rank not in state.carriers for rank in heard) else []
 
     def _silent_for(self, seconds: float) -> list[int]:
         since_s, members = self._state.now_s - seconds, self._state.members
