@@ -119,6 +119,8 @@ class Chained:
             parts = struct.pack(f"{self.size}q", *(step * (rank + 1) for rank in range(self.size)))
             chain.append(hashlib.sha256(chain[-1] + parts).digest())
         assert all(state == chain[step].hex() for step, *_, state in commits)
-        # Two sides that both trained would take turns here.
-        generations = [generation for _, generation, *_ in commits]
-        assert generations == sorted(generations)
+        # A rank that was cut off may finish the step in flight when its peers' last packets arrive, and no later one.
+        first_steps = {}
+        for step, generation, *_ in commits:
+            first_steps.setdefault(generation, step)
+            assert all(step <= first for newer, first in first_steps.items() if newer > generation)
