@@ -35,7 +35,7 @@ async def test_a_second_controller_is_told_who_holds_the_job(tmp_path):
         assert later.address
 
 
-@pytest.mark.parametrize("setting", ["listen", "metrics_listen"])
+@pytest.mark.parametrize("setting", ["listen", "metrics_listen", "page_listen"])
 async def test_a_taken_port_is_named(tmp_path, setting):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -108,7 +108,7 @@ async def test_a_torn_rank_is_repaired_and_the_metrics_show_it(tmp_path):
         assert 0 < repair.remaining <= 600
         for rank in ranks:
             rank.update()
-        wanted = {("ttp_incidents_total", "retry"): 1, ("ttp_step",): 2, ("ttp_ranks", "ready"): 2}
+        wanted = {("ttp_incidents_total", "other", "retry"): 1, ("ttp_step",): 2, ("ttp_ranks", "training"): 2}
         await until(lambda: wanted.items() <= scrape(controller).items())
         await together(*(rank.processor.finish for rank in ranks))
         assert (await controller.dispatcher.outcome).failure == ""

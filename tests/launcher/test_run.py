@@ -56,7 +56,7 @@ def test_output_goes_to_a_log_for_each_rank_and_to_the_console_as_asked(tmp_path
         tmp_path, "import os, sys; r = os.environ['RANK']; print('out', r); print('err', r, file=sys.stderr)"
     )
     result = run_ttp(tmp_path, "--redirects=0:1", "--tee=1:2", "--local-ranks-filter=0,1", script, ranks=3)
-    assert sorted(result.output.splitlines()) == [
+    assert sorted(line for line in result.output.splitlines() if "status page" not in line) == [
         "[default1]:err 1",
         "err 0",
         "out 1",

@@ -26,7 +26,7 @@ def test_each_node_is_lost_in_turn_and_comes_back_as_a_spare(job):
     job.finish(*hosts)
     assert len(job.incidents()) == 3
     assert sorted(path.name for path in job.run_dir.path.iterdir()) == [
-        *("checkpoints", "controller.lock", "credentials", "incidents.jsonl", "leader.lock", "logs")
+        *("checkpoints", "controller.lock", "credentials", "incidents.jsonl", "leader.lock", "logs", "overview.json")
     ]
 
 

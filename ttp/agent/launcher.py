@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -31,6 +30,7 @@ from ttp.core.messages import (
     Traced,
 )
 from ttp.errors import TtpError
+from ttp.storage.run_dir import read_traceback
 from ttp.wire.uplink import Listener, Uplink
 
 _EXIT_GRACE_S = 10  # for ranks to run their own exit code once the state is saved
@@ -40,13 +40,23 @@ _QUIET_POLLS = 6  # for a takeover
 
 
 class Launcher:
-    def __init__(self, spec: NodeSpec, pool: Pool, link: Uplink, say: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        spec: NodeSpec,
+        pool: Pool,
+        link: Uplink,
+        begun: asyncio.Event,
+        say: Callable[[str], None],
+        relay: Callable[[Notice], None],
+    ) -> None:
+        """It sets `begun` once the job has given this node its place."""
         self.interrupted = False
+        self.verdict: Outcome | None = None  # the controller's, on the whole job
         self.released = False  # so the job goes on elsewhere
-        self._spec, self._pool, self._link, self._say = spec, pool, link, say
+        self._spec, self._pool, self._link, self._say, self._relay = spec, pool, link, say, relay
         self._inbox: asyncio.Queue[object] = asyncio.Queue()
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._quiet, self._begun = asyncio.Event(), asyncio.Event()
+        self._quiet, self._begun = asyncio.Event(), begun
         self._absent: set[int] = set()
         self._failed: list[Worker] = []
         self._newest: dict[int, int] = {}  # by rank: the last incarnation that was started here
@@ -114,7 +124,7 @@ class Launcher:
             polls = 0 if self._link.has_leader else polls + 1
             if polls == _QUIET_POLLS:
                 why = f" ({self._link.problem})" * bool(self._link.problem)
-                self._say(f"no leading controller can be reached{why}. Until one can, no fault is repaired", "")
+                self._say(f"no leading controller can be reached{why}. Until one can, no fault is repaired")
 
     def _suspend(self) -> None:
         """The ranks have sessions of their own, so Ctrl-Z would not reach them."""
@@ -139,8 +149,8 @@ class Launcher:
                     self._pool.evict(rank, incarnation, _EXIT_GRACE_S * gently)
                 case Absent(ranks):
                     self._absent = set(ranks)
-                case Notice(text, details):
-                    self._say(text, details)
+                case Notice():
+                    self._relay(body)
                     self._quiet.set()
                     self._failed.clear()
                 case Release():
@@ -149,6 +159,7 @@ class Launcher:
                 case Refusal(reason):
                     self._end(Outcome(reason))
                 case Outcome():
+                    self.verdict = body
                     self._end(body)
 
     async def _start(self, order: Replace) -> None:
@@ -173,7 +184,7 @@ class Launcher:
         self._abandoned = absent
         if absent:
             seconds = self._link.welcome.controller_timeout_s
-            self._say(f"there has been no controller for {seconds:g} s; the job goes on unprotected", "")
+            self._say(f"there has been no controller for {seconds:g} s; the job goes on unprotected")
             self._judge_alone()
 
     def _judge_alone(self) -> None:
@@ -216,7 +227,7 @@ class Launcher:
         self.interrupted, self._stop_signal = True, number
         many = self._spec.world_size > self._spec.ranks or not self._pool.ranks
         plan = "leaving the job, which is saved if it cannot go on" if many and preempting else "saving and stopping"
-        self._say(f"{number.name}: {plan}; Ctrl-C now stops at once", "")
+        self._say(f"{number.name}: {plan}; Ctrl-C now stops at once")
         self._pool.signal_ranks(signal.SIGCONT)  # A paused job could not save.
         self._link.send(StopRequest(reason, number * preempting))
         if (limit_s := self._spec.shutdown_timeout_s) is not None:
@@ -237,9 +248,9 @@ class Launcher:
             for worker in (self._pool.ranks[rank] for rank in judged):
                 code = -signal.SIGKILL if worker.exit_code is None else worker.exit_code
                 if code < 0 and not self._abandoned:
-                    self._say(f"rank {worker.rank} {describe_exit(code)} after its work was complete", "")
+                    self._say(f"rank {worker.rank} {describe_exit(code)} after its work was complete")
                 elif code and not culprit:
-                    culprit, outcome = worker, Outcome(f"rank {worker.rank} {describe_exit(code)}")
+                    culprit, outcome = worker, replace(outcome, failure=f"rank {worker.rank} {describe_exit(code)}")
         else:
             if outcome.saved_step is not None or self.released:
                 await self._wait_for_ranks(_EXIT_GRACE_S)
@@ -252,11 +263,7 @@ class Launcher:
                 culprit = worker if outcome.failure == vague else culprit
                 outcome = replace(outcome, failure=outcome.failure.replace(vague, cause))
         if culprit and culprit.rank is not None and not outcome.traceback and not self.interrupted:
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                message = json.loads(self._spec.error_file(culprit.rank).read_text())["message"]
-                # torch's `record` decorator writes a table here.
-                text = message if isinstance(message, str) else message["extraInfo"]["py_callstack"]
-                outcome = replace(outcome, traceback=text)
+            outcome = replace(outcome, traceback=read_traceback(self._spec.error_file(culprit.rank)))
         return outcome
 
     async def _wait_for_ranks(self, timeout_s: float | None) -> None:

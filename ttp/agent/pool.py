@@ -28,9 +28,9 @@ class Worker:
     incarnation: int = 0
     exit_code: int | None = None
 
-    def tell(self, environment: dict[str, str], *, start: bool) -> None:
+    def tell(self, environment: dict[str, str], *, start: bool, afresh: bool = False) -> None:
         with contextlib.suppress(ConnectionError):  # Its exit is reported in the usual way.
-            self.socket.send(json.dumps({"environment": environment, "start": start}).encode())
+            self.socket.send(json.dumps({"environment": environment, "start": start, "afresh": afresh}).encode())
 
 
 class Pool:
@@ -61,11 +61,15 @@ class Pool:
         self._changed.set()
         spec = self._spec
         spec.error_file(rank).unlink(missing_ok=True)
-        worker.tell(environment | spec.rank_environment(rank, incarnation, order.master), start=True)
+        own = spec.own_environment(rank)
+        environment = own | environment | spec.rank_environment(rank, incarnation, order.master)
+        worker.tell(environment, start=True, afresh=bool(own))
         worker.socket.close()
+        heading = f"ttp: a new process takes this rank, on {order.node}" * bool(incarnation)
         for stream, pipe in enumerate(worker.pipes, start=1):
             prefix = spec.console.prefix(spec.role, rank % spec.ranks, stream)
-            self._pumps.append(Pump(pipe, spec.log_file(rank), stream, prefix))
+            labels = {"rank": rank, "stream": ("stdout", "stderr")[stream - 1]} if spec.console.as_json else {}
+            self._pumps.append(Pump(pipe, spec.log_file(rank), stream, prefix, labels, heading * (stream == 1)))
             self._pumps[-1].start()
         self._pumps = [pump for pump in self._pumps if pump.is_alive()]
         if worker.exit_code is not None:

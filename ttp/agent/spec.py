@@ -20,6 +20,7 @@ class Console:
     redirects: dict[int, int] = field(default_factory=dict)
     tee: dict[int, int] = field(default_factory=dict)
     only_ranks: frozenset[int] | None = None
+    as_json: bool = False
 
     def prefix(self, role: str, rank: int, stream: int) -> str | None:
         """None if the stream goes to the log alone."""
@@ -28,6 +29,13 @@ class Console:
         if self.tee.get(rank, 0) & stream:
             return f"[{role}{rank}]:"
         return None if self.redirects.get(rank, 0) & stream else ""
+
+
+@dataclass(frozen=True)
+class RankSetting:
+    ranks: tuple[range, ...]
+    name: str
+    value: str
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,7 @@ class NodeSpec:
     shutdown_timeout_s: float | None = None
     injections: tuple[str, ...] = ()
     started: float = 0  # on time.time()
+    rank_settings: tuple[RankSetting, ...] = ()
 
     def log_file(self, rank: int) -> Path:
         return self.log_dir / f"rank-{rank}.log"
@@ -77,6 +86,9 @@ class NodeSpec:
             fixed["TTP_INJECT"] = ";".join(self.injections)
         fixed["TTP_STARTED"] = self.started
         return {name: str(value) for name, value in (defaults | dict(os.environ) | fixed).items()}
+
+    def own_environment(self, rank: int) -> dict[str, str]:
+        return {each.name: each.value for each in self.rank_settings if any(rank in span for span in each.ranks)}
 
     def rank_environment(self, rank: int, incarnation: int, master: str) -> dict[str, str]:
         host, _, port = master.rpartition(":")

@@ -23,7 +23,7 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
     with launcher:
         while True:
             try:
-                data = launcher.recv(1 << 16)
+                data = launcher.recv(1 << 18)
             except ConnectionError:
                 data = b""
             if not data:
@@ -40,6 +40,8 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
     if program.kind == "executable":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited.
         os.execvp(program.target, sys.argv)
+    if request["afresh"]:  # The libraries that are loaded have read the environment already.
+        os.execv(sys.executable, [sys.executable, "-u", *["-m"] * (program.kind == "module"), *sys.argv])
     sys.path.insert(0, import_root(program))
     sys.excepthook = _record_error
     try:

@@ -1,7 +1,6 @@
 """The `ttp-controller` command."""
 
 import asyncio
-import logging
 import signal
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import click
 import uvloop
 
-from ttp.cli.terminal import reporting_errors, say, show_failure, show_stop
+from ttp.cli.terminal import exit_code, log_format_option, reporting_errors, say, show_logs, show_outcome
 from ttp.controller.server import serve
 from ttp.controller.settings import Settings, load_settings
 from ttp.core.messages import PREEMPTING, Outcome, StopRequest
@@ -20,22 +19,24 @@ from ttp.wire.channel import CONNECT_TIMEOUT_S
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", type=Path, envvar="TTP_CONFIG", metavar="FILE", help="TOML file of settings.")
+@log_format_option
 @click.version_option(package_name="ttp-training")
-def main(config: Path | None, **flags: str | None) -> None:
+def main(config: Path | None, log_format: str, **flags: str | None) -> None:
     """Direct one training job until it ends.
 
     Each setting can also be given as TTP_NAME in the environment, or as name in the file.
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s ttp: %(message)s")
+    show_logs()
     with reporting_errors():
         settings = load_settings(config, **flags)
         outcome = uvloop.run(_run(settings))
     if outcome is None:
         say("this controller has left the job")
         return
-    if outcome.failure:
-        raise SystemExit(show_failure(outcome, settings.run_dir))
-    show_stop(outcome, settings.run_dir) if outcome.stopped else say("the job finished")
+    if not (outcome.failure or outcome.stopped):
+        say("the job finished")
+    show_outcome(outcome, settings.run_dir)
+    raise SystemExit(exit_code(outcome))
 
 
 for _name, _field in Settings.model_fields.items():
@@ -60,7 +61,7 @@ async def _run(settings: Settings) -> Outcome | None:
             if number is signal.SIGINT:
                 loop.remove_signal_handler(number)  # A second one ends the process.
             seat = dispatcher.seat
-            if seat.job:
+            if seat.job and not (number is signal.SIGTERM and len(seat.enlisted) > 1):
                 dispatcher.handle(
                     StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING))
                 )
@@ -70,6 +71,7 @@ async def _run(settings: Settings) -> Outcome | None:
         for number in (signal.SIGINT, *PREEMPTING):
             loop.add_signal_handler(number, on_signal, number)
         say(f"listening on {controller.address}; metrics at http://{controller.metrics_address}/metrics")
+        say(f"status page at http://{controller.page_address}/")
 
         async def leave() -> None:
             await leaving.wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import socket
 from collections.abc import AsyncIterator, Mapping
@@ -45,7 +46,7 @@ async def join(
     run_dir = RunDir(spec.run_dir)
     credentials = Credentials.find(run_dir.credentials)
     settings = load_settings(config, run_dir=spec.run_dir, world_size=meeting.nodes[1] * spec.ranks, **flags)
-    timeout_s = spec.join_timeout_s if meeting.nodes[1] > 1 else CONNECT_TIMEOUT_S
+    timeout_s = spec.join_timeout_s if meeting.several else CONNECT_TIMEOUT_S
     async with contextlib.AsyncExitStack() as stack:
         controller = None
         if not meeting.endpoint:
@@ -53,12 +54,12 @@ async def join(
         elif meeting.may_host and addresses.is_local(meeting.host):
             elastic = None if spec.world_size else Elastic(*meeting.nodes, spec.ranks, last_call_s)
             with contextlib.suppress(Taken):  # by another launcher here, or by a daemon
-                hosting = serve(_at_endpoint(settings, meeting, spec.local_host), elastic=elastic)
+                hosting = serve(_at_endpoint(settings, meeting, spec.local_host), elastic=elastic, sharing=True)
                 controller = await stack.enter_async_context(hosting)
         if controller is None:
             await _wait_for_credentials(credentials, meeting, timeout_s)
             if credentials.has(CONTROLLER):
-                guest = serve(_as_guest(settings, spec.local_host), guest=True)
+                guest = serve(_as_guest(settings, spec.local_host), guest=True, sharing=True)
                 controller = await stack.enter_async_context(guest)
             host, port = addresses.split_address(meeting.endpoint)
             first = addresses.join_address(addresses.resolve(host)[0], port)
@@ -82,7 +83,7 @@ async def join(
             dialer = await stack.enter_async_context(relaying(credentials))
         link = Uplink(hello, [first, *(run_dir.live_addresses() if meeting.endpoint else ())], dialer)
         stack.push_async_callback(asyncio.to_thread, link.close)
-        await _wait_for_welcome(link, timeout_s, controller)
+        await _wait_for_welcome(link, timeout_s, controller, run_dir if meeting.endpoint else None)
         await asyncio.to_thread(check_shared, link.welcome.shared, link.welcome.run)
         yield Joined(link, controller)
 
@@ -95,13 +96,8 @@ def _at_endpoint(settings: Settings, meeting: Meeting, local_host: str) -> Setti
 
 
 def _as_guest(settings: Settings, local_host: str) -> Settings:
-    host, port = addresses.split_address(settings.metrics_listen)
-    try:
-        addresses.free_port(host, port)
-    except OSError:  # Another controller on this host has it.
-        port = 0
-    own = {"listen": addresses.join_address(local_host, 0), "metrics_listen": addresses.join_address(host, port)}
-    return settings.model_copy(update=own | {"advertise": None, "backup_of": None})
+    own = {"listen": addresses.join_address(local_host, 0), "advertise": None, "backup_of": None}
+    return settings.model_copy(update=own)
 
 
 async def _wait_for_credentials(credentials: Credentials, meeting: Meeting, timeout_s: float) -> None:
@@ -131,14 +127,20 @@ async def _wait_for_credentials(credentials: Credentials, meeting: Meeting, time
             list(credentials.directory.parent.iterdir())  # NFS then forgets that it was missing.
 
 
-async def _wait_for_welcome(link: Uplink, timeout_s: float, controller: Controller | None) -> None:
+async def _wait_for_welcome(
+    link: Uplink, timeout_s: float, controller: Controller | None, run_dir: RunDir | None
+) -> None:
+    """The job may start, or start again, at another address than the endpoint."""
     waiting = asyncio.ensure_future(asyncio.to_thread(link.wait_for_welcome, timeout_s))
     ends = [waiting, controller.dispatcher.outcome] if controller else [waiting]
     try:
-        for seconds in (_QUIET_S, None):
-            if (await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:  # type: ignore[type-var]
+        for seconds in itertools.count(1):
+            if (await asyncio.wait(ends, timeout=1, return_when=asyncio.FIRST_COMPLETED))[0]:  # type: ignore[type-var]
                 break
-            say(f"waiting to join the job at {link.controllers[0]}" + f" ({link.problem})" * bool(link.problem))
+            if run_dir:
+                link.also_try(run_dir.live_addresses())
+            if seconds == _QUIET_S:
+                say(f"waiting to join the job at {link.controllers[0]}" + f" ({link.problem})" * bool(link.problem))
         if controller and controller.dispatcher.outcome.done():
             controller.dispatcher.outcome.result()
         await waiting

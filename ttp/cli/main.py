@@ -5,9 +5,12 @@ import click
 from ttp.cli.certs import certs
 from ttp.cli.chaos import chaos
 from ttp.cli.demo import demo
-from ttp.cli.reports import incidents, status
+from ttp.cli.logs import logs
+from ttp.cli.reports import incidents, report, status
 from ttp.cli.run import run
 from ttp.cli.steer import drain, grow, pause, resume, save, stop, strategy
+from ttp.cli.submit import submit
+from ttp.cli.task import task
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,5 +19,6 @@ def main() -> None:
     """Fault tolerance for distributed training."""
 
 
-for _command in (run, demo, chaos, status, incidents, pause, resume, save, stop, drain, grow, strategy, certs):
+_STEERING = (pause, resume, save, stop, drain, grow, strategy)
+for _command in (run, submit, task, demo, chaos, status, incidents, logs, report, *_STEERING, certs):
     main.add_command(_command)

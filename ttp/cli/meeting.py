@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
+from ttp.cli.berth import Berth
 from ttp.errors import UsageError
+from ttp.storage.task_book import WORKER
 from ttp.wire import addresses
 
 _RENDEZVOUS_PORT, _MASTER_PORT = 29400, 29500  # torchrun's
@@ -15,6 +17,7 @@ class Meeting:
     nodes: tuple[int, int]
     endpoint: str = ""  # empty if this node is the whole job, with a controller of its own
     may_host: bool = True  # the first controller, should the endpoint be here and free
+    has_spares: bool = False  # as far as is known
 
     @classmethod
     def plan(
@@ -40,6 +43,17 @@ class Meeting:
             raise UsageError("the nodes have nowhere to meet. Give --rdzv-endpoint, or --node-rank and --master-addr.")
         return cls(nodes, addresses.join_address(master[0], master[1] or _MASTER_PORT), may_host=node_rank == 0)
 
+    @classmethod
+    def at(cls, berth: Berth, nodes: tuple[int, int], timeout_s: float) -> Self:
+        if berth.workers == 1:
+            return cls(nodes)
+        endpoint = berth.meet({WORKER: 1}, timeout_s)[WORKER][0]
+        return cls(nodes, endpoint, may_host=berth.index == 0, has_spares=True)
+
+    @property
+    def several(self) -> bool:
+        return self.nodes[1] > 1 or self.has_spares
+
     @property
     def host(self) -> str:
         return addresses.split_address(self.endpoint)[0]
@@ -64,7 +78,7 @@ class Meeting:
     def hides_behind_loopback(self) -> bool:
         """Debian's /etc/hosts gives a machine's own name a loopback address, which the other nodes do not mean."""
         address = addresses.resolve(self.host)[0]
-        return self.nodes[1] > 1 and addresses.is_loopback(address) and self.host not in (address, "localhost")
+        return self.several and addresses.is_loopback(address) and self.host not in (address, "localhost")
 
     def master(self, local_host: str, host: str, port: int | None) -> str:
         """For a script that makes its own store on rank 0."""

@@ -6,12 +6,13 @@ import dataclasses
 import datetime
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 import click
 
 from ttp.cli.addressing import Target, addressing, show_json
-from ttp.cli.terminal import printable, say
+from ttp.cli.terminal import describe, printable, reporting_errors, say
 from ttp.errors import ControllerLost, TtpError
 from ttp.storage import checkpoints
 from ttp.storage.journal import Mark
@@ -81,6 +82,29 @@ def incidents(target: Target) -> None:
         Console(width=console.width if console.is_terminal else 400).print(_incident_table(reports))
     else:
         click.echo("no incidents")
+
+
+@click.command()
+@click.option(
+    "--run-dir", type=Path, envvar="TTP_RUN_DIR", required=True, metavar="DIR", help="The job's run directory."
+)
+@click.option("--output", "-o", type=click.File("wb"), metavar="FILE", help="- for stdout.  [default: DIR/report.html]")
+@click.option("--json", "as_json", is_flag=True, help="Print what the page shows, and write no page.")
+def report(run_dir: Path, output: IO[bytes] | None, as_json: bool) -> None:
+    """Write the status page of the newest run as one file. It works after the job has ended."""
+    from ttp.page import render
+    from ttp.storage import overviews
+
+    with reporting_errors():
+        overview = overviews.read(RunDir(run_dir))
+    if as_json:
+        show_json(overview)
+        return
+    with output or click.open_file(run_dir / "report.html", "wb", lazy=True) as file:
+        file.write(render(overview, live=False))
+    if overview.summary:
+        say(describe(overview.summary))
+    say(f"wrote {file.name}")
 
 
 def _statuses(engine: "Engine", *, watch: bool) -> Iterator["JobStatus"]:

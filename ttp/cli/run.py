@@ -4,28 +4,34 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
-from ttp.agent.spec import Console, NodeSpec, Program
+from ttp.agent.spec import Console, NodeSpec, Program, RankSetting
+from ttp.cli.berth import Berth, SlurmStep
 from ttp.cli.meeting import Meeting
-from ttp.cli.terminal import reporting_errors
+from ttp.cli.terminal import log_format_option, reporting_errors
 from ttp.cli.torchrun_flags import (
     flag,
     node_range,
     other_flags,
     process_count,
     rank_set,
+    rank_settings,
     rendezvous_times,
     signal_list,
     stream_masks,
 )
 from ttp.core.roster import MAX_WORLD_SIZE
 from ttp.core.strategies import STRATEGY_NAMES
+from ttp.errors import UsageError
 from ttp.faults.spec import parse
+from ttp.wire import addresses
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
@@ -85,6 +91,16 @@ from ttp.faults.spec import parse
     multiple=True,
     help='A fault to cause, such as "kill at backward when rank=1 and step=50".',
 )
+@click.option(
+    "--rank-env",
+    metavar="RANKS:NAME=VALUE",
+    multiple=True,
+    callback=rank_settings,
+    help="A variable for some ranks, such as 0,4-7:DEBUG=1.",
+)
+@click.option("--metrics-listen", metavar="HOST:PORT", help="For Prometheus.", show_default="a free port on loopback")
+@click.option("--page-listen", metavar="HOST:PORT", help="For the status page.", show_default="a free port on loopback")
+@log_format_option
 @click.option("--config", type=Path, envvar="TTP_CONFIG", metavar="FILE", help="TOML file of controller settings.")
 @click.option("--controller", metavar="HOST:PORT", help="Use this running ttp-controller; give its --run-dir too.")
 @flag("module", "-m", is_flag=True, help="Run SCRIPT as a module, like python -m.")
@@ -124,6 +140,8 @@ def run(
     run_dir: Path | None,
     spares: int,
     inject: tuple[str, ...],
+    rank_env: tuple[RankSetting, ...],
+    log_format: str,
     config: Path | None,
     controller: str | None,
     module: bool,
@@ -146,7 +164,19 @@ def run(
     """Run a training script on this node, in place of torchrun.
 
     For several nodes, run the same command on each, with --nnodes, --rdzv-endpoint and a shared --run-dir.
+    Under srun, those are found by themselves.
     """
+    context = click.get_current_context()
+    berth, step = context.find_object(Berth), None
+    if not (berth or standalone or controller or rdzv_endpoint or _is_given("master_addr")):
+        step = SlurmStep.find() if nnodes != (1, 1) or not _is_given("nnodes") else None
+    if step and step.tasks > 1:
+        nnodes = nnodes if _is_given("nnodes") else (step.tasks, step.tasks)
+        run_dir = run_dir or Path("ttp-runs", step.run)
+        if step.tasks < nnodes[0]:
+            raise click.UsageError(
+                f"srun has started {step.tasks} tasks, and --nnodes is {nnodes[0]}. Make them agree."
+            )
     program = _program(script, arguments, module=module, no_python=no_python)
     if controller and not run_dir:
         raise click.UsageError("--controller needs that controller's credentials. Give its --run-dir too.")
@@ -165,7 +195,16 @@ def run(
         )
     with reporting_errors():
         endpoint = "" if standalone or not run_dir else rdzv_endpoint
-        meeting = Meeting.plan(nnodes, node_rank, controller, endpoint, (master_addr, master_port))
+        if step and run_dir and step.tasks > 1:
+            berth = step.berth(run_dir.absolute(), addresses.chosen(local_addr, interface))
+            berth.enter()
+        if berth:
+            meeting = Meeting.at(berth, nnodes, rdzv_conf["join_timeout"])
+            # In the scheduler's order, which follows the network's. Later ones take whichever place is free.
+            in_order = node_rank is None and nnodes[0] == nnodes[1] and berth.index < berth.workers
+            node_rank = berth.index if in_order else node_rank
+        else:
+            meeting = Meeting.plan(nnodes, node_rank, controller, endpoint, (master_addr, master_port))
         local_host = meeting.local_host(local_addr, interface)
         master = meeting.master(local_host, master_addr, master_port)
         injections = tuple(each.text for text in (os.environ.get("TTP_INJECT", ""), *inject) for each in parse(text))
@@ -177,7 +216,7 @@ def run(
         run_dir,
         log_dir=(log_dir or run_dir / "logs").absolute(),
         spares=spares,
-        console=Console(*masks, local_ranks_filter),
+        console=Console(*masks, local_ranks_filter, as_json=log_format == "json"),
         role=role,
         run_id=rdzv_id,
         world_size=nnodes[1] * nproc_per_node * (nnodes[0] == nnodes[1]),
@@ -190,11 +229,41 @@ def run(
         shutdown_timeout_s=shutdown_timeout,
         injections=injections,
         started=time.time(),
+        rank_settings=rank_env,
     )
-    from ttp.cli.launch import launch
+    from ttp.cli.launch import Launch
 
     with reporting_errors():
-        raise SystemExit(launch(spec, signals_to_handle, meeting, rdzv_conf["last_call_timeout"], config, settings))
+        _check_ranks(rank_env, nnodes[1] * nproc_per_node)
+        launch = Launch(signals_to_handle, meeting, rdzv_conf["last_call_timeout"], config, settings, berth)
+        raise SystemExit(launch.run(spec))
+
+
+def check_flags(flags: Sequence[str], config: Path | None, world_size: int) -> None:
+    """Finds what `run` would refuse, before a job has waited in a queue."""
+    from ttp.controller.settings import Settings, load_settings
+
+    try:
+        values = run.make_context("ttp run", [*flags, "script"]).params
+        for name in ("redirects", "tee"):
+            stream_masks(values[name], 1, f"--{name}")
+    except click.UsageError as error:
+        raise UsageError(error.format_message()) from None
+    _check_ranks(values["rank_env"], world_size)
+    for text in values["inject"]:
+        parse(text)
+    settings = {name: value for name, value in values.items() if name in Settings.model_fields}
+    load_settings(config, **settings | {"run_dir": Path(), "world_size": world_size})
+
+
+def _check_ranks(settings: Sequence[RankSetting], world_size: int) -> None:
+    for setting in settings:
+        if (last := max(span[-1] for span in setting.ranks)) >= world_size:
+            raise UsageError(f"--rank-env names rank {last}, and the job has {world_size} ranks. Count them from 0.")
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
 def _program(script: str, arguments: tuple[str, ...], *, module: bool, no_python: bool) -> Program:

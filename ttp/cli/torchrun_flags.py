@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ttp.agent.spec import RANK_VARIABLES, RankSetting
 from ttp.core.roster import MAX_WORLD_SIZE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -107,6 +108,21 @@ def rank_set(context: click.Context, option: click.Parameter, value: str | None)
     if value and not re.fullmatch(r"[0-9]+(,[0-9]+)*", value):
         raise click.BadParameter(f"{value!r} is not a list of ranks. Write it as 0,1,2.")
     return frozenset(map(int, value.split(","))) if value else None
+
+
+def rank_settings(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> tuple[RankSetting, ...]:
+    settings = []
+    for text in texts:
+        span = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
+        match = re.fullmatch(rf"({span}(?:,{span})*):([A-Za-z_]\w*)=([^\0]{{0,4096}})", text)
+        ends = [[int(end) for end in each.split("-")] for each in match[1].split(",")] if match else []
+        spans = tuple(range(each[0], each[-1] + 1) for each in ends)
+        if not (match and all(spans)):
+            raise click.BadParameter(f"{text[:80]!r} is no setting. Write it as 0,4-7:NAME=VALUE, in under 4 KiB.")
+        if match[2] in (*RANK_VARIABLES, "WORLD_SIZE"):
+            raise click.BadParameter(f"ttp sets {match[2]} itself. Use another name.")
+        settings.append(RankSetting(spans, match[2], match[3]))
+    return tuple(settings)
 
 
 def signal_list(context: click.Context, option: click.Parameter, value: str) -> list[signal.Signals]:

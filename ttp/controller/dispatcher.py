@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import math
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from ttp.controller.colleagues import Colleagues
 from ttp.controller.engine import EngineService
 from ttp.controller.founding import Founding
-from ttp.controller.metrics import Metrics
+from ttp.controller.lookout import Lookout
 from ttp.controller.switchboard import Switchboard
 from ttp.core.council import Tell, address_of
 from ttp.core.events import Answer, Event, Send, Settled, ToNode
@@ -25,6 +26,7 @@ from ttp.core.messages import (
     LauncherHello,
     Leaderless,
     Note,
+    NoteKind,
     Notice,
     Outcome,
     Plea,
@@ -42,6 +44,8 @@ from ttp.wire.streams import Excess
 
 log = logging.getLogger("ttp.controller")
 
+_MAX_NAMED = 64  # ranks
+
 
 class Dispatcher:
     def __init__(self, seat: Seat, gate: Gate, run_dir: RunDir, founding: Founding | None) -> None:
@@ -50,8 +54,7 @@ class Dispatcher:
         self.seat = seat
         self.outcome: asyncio.Future[Outcome] = self._loop.create_future()
         self.board = Switchboard(seat, self.handle, self._on_waiting)
-        self.metrics = Metrics(seat, lambda: self.board.heartbeats)
-        self.metrics_address = ""
+        self.lookout = Lookout(seat, gate, run_dir, lambda: self.board.heartbeats)
         self.engine = EngineService(seat, gate, run_dir, self.handle)
         self.colleagues = Colleagues(gate.credentials, self._on_note, self._on_gone)
         self._run_dir, self._founding = run_dir, founding
@@ -89,7 +92,9 @@ class Dispatcher:
     def _on_note(self, note: Note) -> None:
         if self.seat.alone:
             raise Excess("That controller is inside a one-node `ttp run`, and takes no backup.")
-        self.seat.on_note(note, time.monotonic())
+        run, peers = self.seat.council.run, self.board.peers.values()
+        has_ranks = note.kind is NoteKind.VOLUNTEER and any(p.rank is not None and p.hello.run == run for p in peers)
+        self.seat.on_note(note, time.monotonic(), has_ranks=bool(run) and has_ranks)
         self._flush()
 
     def _on_gone(self, controller: str) -> None:
@@ -167,8 +172,8 @@ class Dispatcher:
                 self.engine.report(output)
             case IncidentReport():
                 self.engine.report(output)
-                self.metrics.record(output)
-                self._announce(Notice(output.line()))
+                self.lookout.on_incident(output)
+                self._announce(Notice(output.line(), data=_as_data(output)))
                 self._log_incident(output)
             case Outcome():
                 self.engine.report(None)
@@ -203,13 +208,15 @@ class Dispatcher:
 
     def _take_over(self, history: tuple[IncidentReport, ...]) -> None:
         self.board.take_over()
+        self.lookout.on_taking_over(history)
         if self.job.state.saving_only or self.job.state.ended:
             return
         with contextlib.suppress(OSError):
             if not self.seat.alone:
                 self._leading.enter_context(self._run_dir.lead())
         with contextlib.suppress(OSError):
-            self._run_dir.announce(address=address_of(self.seat.council.me), metrics=self.metrics_address)
+            addresses = {"metrics": self.lookout.metrics_address, "page": self.lookout.page_address}
+            self._run_dir.announce(address=address_of(self.seat.council.me), **addresses)
         if history:
             with contextlib.suppress(UsageError):
                 logged = {(each.number, each.time) for each in self._run_dir.read_incidents()[0]}
@@ -240,5 +247,11 @@ class Dispatcher:
             self._announce(Notice(f"could not write {self._run_dir.incidents}: {error.strerror}"))
 
     def _announce(self, notice: Notice) -> None:
-        log.info("%s", f"{notice.text}\n{notice.details}".rstrip())
+        log.info("%s", f"{notice.text}\n{notice.details}".rstrip(), extra={"data": notice.data})
         self.board.tell(self.board.launchers.values(), notice)
+
+
+def _as_data(report: IncidentReport) -> str:
+    """Every launcher gets it, so what may be long is left to the incident log."""
+    brief = {name: value for name, value in vars(report).items() if name != "traceback"}
+    return json.dumps({"incident": brief | {"ranks": report.ranks[:_MAX_NAMED]}})

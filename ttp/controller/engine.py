@@ -105,7 +105,8 @@ class EngineService:
         job, request, certificate = await self._admit(method, data, context)
         answer: object
         if isinstance(request, requests.StatusRequest):
-            answer = replace(job.status(), controllers=self._seat.enlisted, term=self._seat.term)
+            status = job.status(ranks=not request.without_ranks)
+            answer = replace(status, controllers=self._seat.enlisted, term=self._seat.term)
         elif isinstance(request, requests.IncidentsRequest):
             answer = await asyncio.to_thread(self._incidents)
         else:

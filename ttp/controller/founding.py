@@ -68,9 +68,10 @@ class Founding:
             raise Taken(f"a job still runs in {self._run_dir.path}. Stop it, or give another --run-dir.")
         if self._earlier and not self._alone and not self._settled:
             council.contacts.update(self._earlier.controllers)
-            self._settled = council.knows_of_leader or seat.job is not None
+            self._settled = bool(council.leader) or seat.job is not None
             if not self._doubt_until_s or any(map(self._is_survivor, waiting)) or self._run_dir.is_led():
                 self._doubt_until_s = now_s + self._settings.silence_timeout
+            self._doubt_until_s = max(self._doubt_until_s, council.warned_s + self._settings.silence_timeout)
             if now_s < self._doubt_until_s or all(hello.run for hello in waiting):
                 return
         if self._settled or not (size := self._world_size(waiting, now_s)):

@@ -36,11 +36,16 @@ _POLL_S = 0.01
 class Controller:
     address: str
     metrics_address: str
+    page_address: str
     dispatcher: Dispatcher
 
     @property
     def name(self) -> str:
         return self.dispatcher.seat.council.me
+
+    @property
+    def leads(self) -> bool:
+        return self.dispatcher.seat.job is not None
 
     async def retire(self) -> None:
         """Gives the job a few seconds to do without this controller's vote."""
@@ -53,9 +58,17 @@ class Controller:
 
 @contextlib.asynccontextmanager
 async def serve(
-    settings: Settings, *, guest: bool = False, alone: bool = False, elastic: Elastic | None = None
+    settings: Settings,
+    *,
+    guest: bool = False,
+    alone: bool = False,
+    sharing: bool = False,
+    elastic: Elastic | None = None,
 ) -> AsyncIterator[Controller]:
-    """A `guest` starts no job, and waits to be made a backup. One that is `alone` ends together with all ranks."""
+    """A `guest` starts no job, and waits to be made a backup. One that is `alone` ends together with all ranks.
+
+    One that is `sharing` its host with others of the job takes free ports for HTTP, if they have those that were set.
+    """
     run_dir, guest = RunDir(settings.run_dir.absolute()), guest or bool(settings.backup_of)
     credentials = Credentials.find(run_dir.credentials)
     if not alone:
@@ -68,15 +81,15 @@ async def serve(
         gate, server = Gate(credentials), grpc.aio.server(options=SERVER_OPTIONS)
         address = _listen(server, settings, gate, founding.last_address if founding else "")
         seat = Seat(f"{address}/{secrets.token_hex(4)}", settings.silence_timeout, alone=alone)
-        seat.council.contacts.update(filter(None, [settings.backup_of]))
+        seat.council.contacts.update([settings.backup_of, *run_dir.live_addresses()] if settings.backup_of else ())
         dispatcher = Dispatcher(seat, gate, run_dir, founding)
         await _add_services(server, gate, dispatcher)
         await server.start()
         stack.push_async_callback(_stop, server, dispatcher, run_dir, address)
         stack.callback(asyncio.create_task(gate.review(dispatcher.warn)).cancel)
-        dispatcher.metrics_address = stack.enter_context(dispatcher.metrics.serve(settings.metrics_listen))
+        stack.enter_context((lookout := dispatcher.lookout).serve(settings, sharing=sharing))
         dispatcher.start()
-        yield Controller(address, dispatcher.metrics_address, dispatcher)
+        yield Controller(address, lookout.metrics_address, lookout.page_address, dispatcher)
 
 
 def _make_room() -> None:

@@ -39,7 +39,8 @@ class Settings(BaseSettings):
     )
     listen: str = Field("127.0.0.1:0", description="HOST:PORT for ranks and launchers; port 0 takes a free one.")
     advertise: str | None = Field(None, description="The host at which others reach it, if not that of listen.")
-    metrics_listen: str = Field("127.0.0.1:0", description="HOST:PORT for /metrics.")
+    metrics_listen: str = Field("127.0.0.1:0", description="HOST:PORT for /metrics and /healthz.")
+    page_listen: str = Field("127.0.0.1:0", description="HOST:PORT for the status page, which has no login.")
     strategies: Annotated[tuple[str, ...], NoDecode] = Field(
         STRATEGY_NAMES, description="Comma-separated strategies to allow."
     )
@@ -119,7 +120,7 @@ class Settings(BaseSettings):
             raise ValueError(f"choose one or more of {', '.join(STRATEGY_NAMES)}")
         return names
 
-    @field_validator("listen", "metrics_listen", "backup_of")
+    @field_validator("listen", "metrics_listen", "page_listen", "backup_of")
     @classmethod
     def _address(cls, address: str | None) -> str | None:
         try:
@@ -159,7 +160,7 @@ class Settings(BaseSettings):
 
 def load_settings(file: Path | None = None, **flags: object) -> Settings:
     """Flags that are None were not given."""
-    from_file = _read(file) if file else {}
+    from_file = read_toml(file, "--config") if file else {}
 
     class Layered(Settings):
         @classmethod
@@ -183,11 +184,11 @@ def load_settings(file: Path | None = None, **flags: object) -> Settings:
     return settings
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_toml(file: Path, flag: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}. Check the path given to --config.") from None
+        raise UsageError(f"cannot read {file}: {error.strerror}. Check the path given to {flag}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -1,5 +1,7 @@
 """How an incident ends: its report, and the job's outcome if training cannot go on."""
 
+from dataclasses import replace
+
 from ttp.core import findings
 from ttp.core.incident import Incident
 from ttp.core.messages import Outcome
@@ -18,21 +20,24 @@ def succeed(state: JobState, incident: Incident, step: int) -> None:
     if not state.carriers:
         state.inexact_while_shrunk.clear()
     ranks = len(state.members) - len(state.carriers)
-    state.commands.append(incident.report(state.now_s, _strategy(state, incident), training_ranks=ranks))
+    report = incident.report(state.now_s, _strategy(state, incident), training_ranks=ranks)
+    state.commands.append(state.tally.settle(report, state.now_s))
 
 
 def end(state: JobState, incident: Incident, best: Plan | NoPlan, traceback: str = "") -> None:
     saved = _saved(state, incident)
     incident.step = saved
     report = incident.report(state.now_s, "" if saved is None else SAVE.name, training_ranks=0)
-    state.commands.append(report)
+    kept = max(state.saved, default=0) if saved is None else saved
+    state.commands.append(state.tally.settle(report, state.now_s, max(0, state.step - kept)))
     if state.stopping and saved is not None and not incident.hopeless:
         state.end(Outcome(saved_step=saved, stopped=True))
         return
     why = incident.hopeless or incident.dead_end or "the manager chose to save" * (incident.preferred == SAVE.name)
     reasons = [report.cause, why * (why not in report.cause), _unsaved(incident, best) * (saved is None)]
     failure = "; ".join(dict.fromkeys(filter(None, reasons)))
-    state.end(Outcome(failure or "no allowed strategy could work", traceback or report.traceback, saved))
+    outcome = Outcome(failure or "no allowed strategy could work", traceback or report.traceback, saved)
+    state.end(replace(outcome, wants_nodes=bool(state.nodes.stranded) and not incident.hopeless))
 
 
 def end_quietly(state: JobState, incident: Incident, best: Plan | NoPlan) -> None:

@@ -48,6 +48,7 @@ class Council:
         self.term = 0
         self.leader = ""
         self.knows_of_leader = False
+        self.warned_s = -math.inf  # when another last said that the job goes on
         self.entries: dict[str, bytes] = {}
         self.stamp = Stamp()
         self.voters: tuple[str, ...] = ()
@@ -157,6 +158,10 @@ class Council:
     def adjourn(self) -> None:
         self._tell_all(NoteKind.ADJOURNMENT)
 
+    def warn_off(self, name: str) -> None:
+        """It might start the job from a checkpoint, while the ranks here hold newer state."""
+        self._tell(name, NoteKind.HELD)
+
     def hears(self, name: str) -> bool:
         """Also true of one that it has had no reason to hear from."""
         return name not in self._followers or self.now_s - self._followers[name].heard_s < self._lease_s
@@ -201,9 +206,11 @@ class Council:
             self._tell(sender, NoteKind.DISMISSAL)
         elif kind in (NoteKind.VOLUNTEER, NoteKind.SOUNDING) and self.leader:
             self._tell(sender, NoteKind.LED)
+        elif kind is NoteKind.HELD:
+            self.warned_s = self.now_s
         elif kind is NoteKind.LED:
             self.contacts.add(address_of(note.leader))
-            self.knows_of_leader = True
+            self.knows_of_leader, self.warned_s = True, self.now_s
             if not self.leader and self.is_voter and note.leader != sender:
                 self._tell(note.leader, NoteKind.SOUNDING)
         elif kind is not NoteKind.VOLUNTEER:

@@ -20,6 +20,7 @@ from ttp.core.startup import Startup
 from ttp.core.state import JobState
 from ttp.core.steering import Steering
 from ttp.core.strategies import ADVANCE, SET_UP, STOP
+from ttp.core.tally import Doing
 from ttp.core.watch import Finding, Watch
 
 
@@ -56,6 +57,14 @@ class Course:
     def running(self) -> bool:
         held = self.schedule.holding_ranks or self.steering.halt.step is not None
         return bool(self.startup) or (self.training and not held)
+
+    @property
+    def doing(self) -> Doing:
+        if self.state.ended or (self.startup and not self.recovery):
+            return Doing.NOTHING
+        if self.recovery:
+            return Doing.PROVING if self.training else Doing.RECOVERING
+        return Doing.PAUSED if self.steering.paused else Doing.TRAINING
 
     @property
     def repairing(self) -> set[int] | None:

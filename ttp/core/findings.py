@@ -37,6 +37,9 @@ def note_loss(state: JobState, incident: Incident, lost: Lost) -> None:
 def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings) -> None:
     incident.reached = max(incident.reached, held.reached)
     incident.ballots[rank] = held.checksums
+    if held.stuck_in:
+        waited_s = held.stuck_in.seconds - (state.now_s - incident.started_s)
+        incident.undetected_s = max(incident.undetected_s, waited_s)
     if held.rigid and not state.rigid:
         state.rigid = held.rigid
         if state.carriers:  # That is what cut the step short.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
 from signal import SIGABRT
 
 from ttp.core.messages import DISCONNECTED, Checksums, Fault, Lost, Received
@@ -9,6 +10,17 @@ from ttp.core.words import name_ranks
 from ttp.errors import FaultKind
 
 _SLOW_RESTORE_S = 2
+
+
+class Category(StrEnum):
+    """With the kinds of error, all that an incident is put down to. The first that applies counts."""
+
+    NODE = "node-lost"
+    FROZEN = "frozen"
+    HANG = "hang"
+    PROCESS = "process-lost"
+    REQUEST = "request"  # to stop, as by a signal
+    PLANNED = "planned"
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,14 @@ class IncidentReport:
     transferred: int = 0  # bytes of state, from rank to rank
     transfer_rate: float = 0  # bytes a second, of the slowest transfer
     route: str = ""  # of that one
+    category: str = ""  # a `Category` or a `FaultKind`
+    undetected_s: float = 0  # for which ranks had waited before it began
+    lost_s: float = 0  # of training, with that wait and the steps that were redone
+    at_s: float = 0  # when it began, in seconds since the run's training did
+
+    def timeline(self) -> dict[str, float]:
+        """Seconds by phase, in order. A phase that came again stands once."""
+        return ({"undetected": self.undetected_s} if self.undetected_s else {}) | self.phases_s
 
     def line(self) -> str:
         seconds = f"{self.duration_s:.3f} s"
@@ -130,6 +150,7 @@ class Incident:
     lost_nodes: set[str] = field(default_factory=set)
     transferred: int = 0
     slowest: Received | None = None
+    undetected_s: float = 0
 
     def note_transfer(self, received: Received) -> None:
         self.transferred += received.size
@@ -174,6 +195,15 @@ class Incident:
             dict.fromkeys(filter(None, [self.move.cause if self.move else "", *causes, *self.findings, self.request]))
         )
 
+    def category(self) -> str:
+        found = {lost.category or Category.PROCESS for lost in self.losses.values()}
+        found |= {Category.NODE for _ in self.lost_nodes} | {Category.PROCESS for _ in self.condemned}
+        if found:
+            return next((each for each in Category if each in found), Category.PROCESS)
+        if self.error or self.outvoted:
+            return self.error.fault.kind if self.error else FaultKind.MISMATCH
+        return Category.REQUEST if self.request else Category.PLANNED if self.move else FaultKind.OTHER
+
     def report(self, now_s: float, strategy: str, *, training_ranks: int) -> IncidentReport:
         recovered = training_ranks > 0
         ranks = {rank for rank, _ in (*self.losses, *self.condemned)} | self.outvoted | self.moved
@@ -200,4 +230,6 @@ class Incident:
             transferred=self.transferred,
             transfer_rate=self.slowest.size / max(self.slowest.seconds, 1e-9) if self.slowest else 0,
             route=self.slowest.route if self.slowest else "",
+            category=self.category(),
+            undetected_s=self.undetected_s,
         )

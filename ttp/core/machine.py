@@ -1,6 +1,6 @@
 """The job's state machine. It hands each event to the part whose business it is."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from enum import StrEnum
 from typing import Self
 
@@ -86,9 +86,12 @@ class Job:
             return Stage.RECOVERING
         return Stage.PAUSED if course.steering.paused else Stage.TRAINING
 
-    def status(self) -> JobStatus:
+    def status(self, *, ranks: bool = True) -> JobStatus:
         course = self._course
-        return describe(self.state, self.stage, course.incidents, course.recovery, course.steering)
+        return describe(self.state, self.stage, course.incidents, course.recovery, course.steering, ranks=ranks)
+
+    def draining(self) -> Set[int]:
+        return self._course.steering.drains.ranks()
 
     @property
     def deadline_s(self) -> float | None:
@@ -121,6 +124,7 @@ class Job:
             return []
         self.stirred = True
         course.move_on()
+        state.tally.observe(state.now_s, course.doing, state.step, len(state.carriers) / len(state.members))
         if outcome := self.state.outcome:
             for part in (course.schedule, course.steering):
                 part.close(f"the job has ended{f': {outcome.failure}' * bool(outcome.failure)}.")
@@ -174,6 +178,7 @@ class Job:
                 state.end(Outcome(f"no rank has reached this controller for {state.policy.controller_timeout_s:g} s"))
                 return
         else:
+            course.presence.on_heard()
             from_nodes.on_tick(course)
         if course.startup:
             course.startup.on_tick()

@@ -1,7 +1,7 @@
 """What ranks, launchers and the controller say to each other. proto/ttp/wire/control.proto mirrors these by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from signal import Signals
 
@@ -364,6 +364,7 @@ class Lost:
     cause: str
     exit_code: int | None = None  # negative for a signal; only a launcher knows it
     stack: str = ""  # where it hung
+    category: str = ""  # a `Category`, if the process had not ended
 
 
 @dataclass(frozen=True)
@@ -426,6 +427,23 @@ class Absent:
 class Notice:
     text: str
     details: str = ""  # several lines
+    data: str = ""  # a JSON object, for logs that a program reads
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of one run, since its training began."""
+
+    first_step: int
+    step: int
+    incidents: int
+    elapsed_s: float  # but for pauses
+    lost_s: float
+    paused_s: float
+
+    @property
+    def goodput(self) -> float:
+        return 1 - self.lost_s / self.elapsed_s if self.elapsed_s else 1
 
 
 @dataclass(frozen=True)
@@ -435,6 +453,8 @@ class Outcome:
     saved_step: int | None = None
     requeue: bool = False
     stopped: bool = False  # on request, before its last step
+    wants_nodes: bool = False  # it failed for lack of them, so a scheduler may run it again
+    summary: Summary | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -449,6 +469,7 @@ class NoteKind(StrEnum):
     CANVASS = "canvass"
     VOTE = "vote"
     LED = "led"  # the job has a leader
+    HELD = "held"  # it has none, but its ranks live
     UPDATE = "update"
     ACK = "ack"
     GAP = "gap"  # the update does not follow on from what I hold

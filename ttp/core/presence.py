@@ -42,6 +42,9 @@ class Presence:
             found += self.give_up_on(rank)
         return found
 
+    def on_heard(self) -> None:
+        self._silent_s = 0
+
     def all_gone(self) -> list[Lost]:
         """At each tick while no rank is heard. Unless all have hung up, they may be suspended, or training."""
         state, policy = self._state, self._state.policy

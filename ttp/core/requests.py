@@ -105,7 +105,7 @@ class Result:
 
 @dataclass(frozen=True)
 class StatusRequest:
-    pass
+    without_ranks: bool = False
 
 
 @dataclass(frozen=True)

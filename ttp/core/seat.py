@@ -92,10 +92,12 @@ class Seat:
     def job_is_due(self, now_s: float) -> bool:
         return self.job is not None and (due_s := self.job.deadline_s) is not None and now_s >= due_s
 
-    def on_note(self, note: Note, now_s: float) -> None:
+    def on_note(self, note: Note, now_s: float, *, has_ranks: bool = False) -> None:
         self.council.now_s = now_s
         council = self.council
-        if self._by_fiat or self.alone:
+        if note.kind is NoteKind.VOLUNTEER and has_ranks and (self._by_fiat or not council.leader):
+            council.warn_off(note.sender)
+        if self._by_fiat:
             return
         if note.kind is not NoteKind.ADJOURNMENT:
             council.on_note(note)

@@ -12,6 +12,7 @@ from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout
 from ttp.core.requests import Result
 from ttp.core.roster import Member, Roster, Status
+from ttp.core.tally import Tally
 
 
 @dataclass
@@ -29,6 +30,8 @@ class JobState:
     checkpoints: str
     saved: list[int] = field(default_factory=list)  # the steps that have a checkpoint, oldest first
     unconfirmed: set[int] = field(default_factory=set)  # those that may have one, as a fault cut its publishing
+    saved_s: float | None = None  # when this run last wrote one
+    tally: Tally = field(default_factory=Tally)
     step: int = 0  # as last heard: ranks do not report each one
     layout: Layout = ()
     generation: int = 0  # goes up whenever ranks are stopped
@@ -216,6 +219,12 @@ class JobState:
         window = f" in {budget.window_s:g} s" * (budget.window_s < float("inf"))
         return f"the failure budget of {budget.failures}{window} is spent"
 
+    def budget_left(self) -> int | None:
+        if (budget := self.policy.budget) is None:
+            return None
+        spent = len(self.failures_s) - bisect.bisect_left(self.failures_s, self.now_s - budget.window_s)
+        return max(0, budget.failures - spent)
+
     def stop_comparing(self) -> None:
         if self.comparing:
             self.differing = "the ranks' weights differ, and one rank's stand in for another's"
@@ -225,6 +234,7 @@ class JobState:
             )
 
     def note_saved(self, step: int) -> None:
+        self.saved_s = self.now_s
         self.saved = sorted({*self.saved, step})[-self.policy.keep_checkpoints :]
         self.unconfirmed = {other for other in self.unconfirmed if other > step}
 
@@ -249,7 +259,13 @@ class JobState:
             self.dismiss_understudy(rank)
         for rank in absent:
             self.bar(rank, "the job has ended")
-        self.outcome = replace(outcome, requeue=bool(self.signal))
+        self.step = max(self.step, outcome.saved_step or 0)
+        self.outcome = replace(
+            outcome,
+            requeue=bool(self.signal),
+            wants_nodes=outcome.wants_nodes or self.saving_only,
+            summary=self.tally.summary(self.now_s, self.step),
+        )
         self.send_exit(self.connected())
         self.commands.append(self.outcome)
 

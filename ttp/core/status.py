@@ -1,6 +1,6 @@
 """The job as an operator sees it."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from ttp.core.recovery import Recovery
 from ttp.core.requests import JobStatus, NodeStatus, RankStatus
@@ -15,10 +15,13 @@ _STATES = {
     Status.FINISHED: "finished",
     Status.GONE: "gone",
 }
+RANK_STATES = ("training", "paused", *_STATES.values())
+NODE_STATES = ("left", "lost", "leaving", "set aside", "joining", "spare", "active")
 
 
-def describe(state: JobState, stage: str, incidents: int, recovery: Recovery | None, steering: Steering) -> JobStatus:
-    draining = steering.drains.ranks()
+def describe(
+    state: JobState, stage: str, incidents: int, recovery: Recovery | None, steering: Steering, *, ranks: bool
+) -> JobStatus:
     return JobStatus(
         stage=str(stage),
         step=state.step,
@@ -29,7 +32,7 @@ def describe(state: JobState, stage: str, incidents: int, recovery: Recovery | N
         checkpoint=max(state.saved, default=None),
         detail=_detail(state, recovery, steering),
         offer=recovery.open_offer() if recovery else None,
-        ranks=tuple(_rank(state, rank, str(stage), draining) for rank in range(len(state.members))),
+        ranks=tuple(_ranks(state, str(stage), steering.drains.ranks())) if ranks else (),
         nodes=tuple(_node(state, name) for name in state.nodes.all),
     )
 
@@ -52,33 +55,34 @@ def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> s
     return "pausing" * (steering.pauses.pausing and not steering.paused)
 
 
-def _rank(state: JobState, rank: int, stage: str, draining: Set[int]) -> RankStatus:
-    member, carrier = state.members[rank], state.carriers.get(rank)
-    at_work = member.status is Status.READY and carrier is None and stage in ("training", "paused")
-    note = member.barred or "no node can take it" * member.stranded
-    if rank in draining:
-        understudy = state.understudies.get(rank)
-        note = "being drained" + (f"; its new process is {_STATES[understudy.status]}" if understudy else "")
-    pid = member.pid if member.connected else 0
-    return RankStatus(
-        rank,
-        stage if at_work else _STATES[member.status],
-        member.node or member.host,
-        pid,
-        member.incarnation,
-        carrier,
-        note,
-    )
+def rank_facts(state: JobState, stage: str, draining: Set[int]) -> Iterator[tuple[str, str, int | None, str]]:
+    """Each rank's state, node, carrier and note."""
+    at_work = stage in ("training", "paused")
+    for rank, member in enumerate(state.members):
+        carrier = state.carriers.get(rank)
+        note = member.barred or "no node can take it" * member.stranded
+        if rank in draining:
+            understudy = state.understudies.get(rank)
+            note = "being drained" + (f"; its new process is {_STATES[understudy.status]}" if understudy else "")
+        word = stage if at_work and member.status is Status.READY and carrier is None else _STATES[member.status]
+        yield word, member.node or member.host, carrier, note
+
+
+def _ranks(state: JobState, stage: str, draining: Set[int]) -> Iterator[RankStatus]:
+    for rank, (word, node, carrier, note) in enumerate(rank_facts(state, stage, draining)):
+        member = state.members[rank]
+        yield RankStatus(rank, word, node, member.pid * member.connected, member.incarnation, carrier, note)
 
 
 def _node(state: JobState, name: str) -> NodeStatus:
     node = state.nodes.all[name]
+    away, leaving = name in state.nodes.away, node.leaving is not None
     conditions = {
-        "left": name in state.nodes.away and (node.leaving is not None or not node.ready),
-        "lost": name in state.nodes.away,
-        "leaving": node.leaving is not None,
+        "left": away and (leaving or not node.ready),
+        "lost": away,
+        "leaving": leaving,
         "set aside": bool(node.aside),
         "joining": not node.ready,
         "spare": node.slot is None,
     }
-    return NodeStatus(name, next((word for word, holds in conditions.items() if holds), "active"), node.slot)
+    return NodeStatus(name, next(word for word in NODE_STATES if conditions.get(word, True)), node.slot)

@@ -42,6 +42,7 @@ PUBLISH = Phase("rename", Audience.RENAMER, (Action.RENAME,))
 SET_UP = Phase("set-up", Audience.ABSENT, ())  # of all ranks, as at the start of the job
 # After any strategy: a recovery counts only once every rank has committed a step.
 PROOF = Phase("first step", Audience.PRESENT, (Action.RESUME,))
+PHASE_NAMES = tuple(each.name for each in (STOP, ADVANCE, OFFER, ARRIVAL, RESTORE, LOAD, WRITE, PUBLISH, SET_UP, PROOF))
 
 RETRY = Strategy("retry", (RESTORE,), attempts=2)
 REPLACE = Strategy("replace", (ARRIVAL, RESTORE), attempts=1)

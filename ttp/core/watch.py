@@ -4,7 +4,7 @@ import math
 from collections.abc import Set
 
 from ttp.core.hangs import Hang, Hangs
-from ttp.core.incident import Error
+from ttp.core.incident import Category, Error
 from ttp.core.messages import Fault, Heartbeat, Lost
 from ttp.core.silence import Silence
 from ttp.core.state import JobState
@@ -55,7 +55,7 @@ class Watch:
         self._held_ticks = 0
         if frozen := self.silence.frozen():
             cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
-            return [Lost(rank, state.members[rank].incarnation, cause) for rank in frozen]
+            return [Lost(rank, state.members[rank].incarnation, cause, category=Category.FROZEN) for rank in frozen]
         if not running and repairing is None:
             self._hangs = Hangs(state, self.silence.pulsing)
             self._stragglers.restart_window()
@@ -88,6 +88,7 @@ class Watch:
                 members[rank].incarnation,
                 f"hung {where} while its peers waited {hang.waited_s:.1f} s",
                 stack=stack,
+                category=Category.HANG,
             )
             for rank, (where, stack) in hang.stuck.items()
         ]

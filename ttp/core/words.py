@@ -1,11 +1,26 @@
 """Phrases that several of the core's messages share."""
 
+import itertools
 from collections.abc import Iterable
 
 TRAINING_IS_OVER = "training has reached its end, and the job ends by itself."
 GIVEN_UP = "the job has given up on this process, which was rank {}."
 
 _MAX_RUNS = 8
+
+
+def name_duration(seconds: float) -> str:
+    """Such as "82 ms", "4.1 s" or "2 h 5 min"."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds else "0 s"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    (large, large_s), (small, small_s) = next(
+        pair for pair in itertools.pairwise(units) if round(seconds) >= pair[0][1]
+    )
+    whole, rest = divmod(round(seconds), large_s)
+    return f"{whole} {large} {rest // small_s} {small}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -69,8 +69,9 @@ class Engine:
             for channel in (*self._spent, *(channel for _, channel in self._channels.values())):
                 channel.close()
 
-    def status(self) -> JobStatus:
-        return cast(JobStatus, self._call(requests.StatusRequest()))
+    def status(self, *, ranks: bool = True) -> JobStatus:
+        """In a large job, it is much cheaper without the `ranks`."""
+        return cast(JobStatus, self._call(requests.StatusRequest(without_ranks=not ranks)))
 
     def incidents(self) -> list[IncidentReport]:
         return list(self._call(requests.IncidentsRequest()).incidents)

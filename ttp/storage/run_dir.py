@@ -18,6 +18,16 @@ INCIDENT_FORMAT = 1
 _LEADER_LOCK = "leader.lock"
 
 
+def read_traceback(error_file: Path) -> str:
+    """Empty if no exception ended that rank."""
+    try:
+        message = json.loads(error_file.read_text())["message"]
+        # torch's `record` decorator writes a table here.
+        return str(message if isinstance(message, str) else message["extraInfo"]["py_callstack"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+
+
 @dataclass(frozen=True)
 class RunDir:
     path: Path
@@ -37,6 +47,10 @@ class RunDir:
     @property
     def incidents(self) -> Path:
         return self.path / "incidents.jsonl"
+
+    @property
+    def overview(self) -> Path:
+        return self.path / "overview.json"
 
     @property
     def injected(self) -> Path:

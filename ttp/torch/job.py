@@ -44,7 +44,7 @@ def init(
     memory when the script does things after its update that could not otherwise be undone. `local_copy` takes
     that copy at every step, whatever its size, so that a rank can undo a torn update by itself.
     """
-    check_backend(backend)
+    check_backend(backend or os.environ.get("TTP_BACKEND"))
     if dist.is_initialized():
         raise UsageError("a process group exists already. Call ttp.torch.init once, in place of init_process_group.")
     return Job(Processor(), timeout, Copies(copy_limit, local_copy))

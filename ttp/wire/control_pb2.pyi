@@ -500,18 +500,20 @@ class NodeReady(_message.Message):
     def __init__(self) -> None: ...
 
 class Lost(_message.Message):
-    __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack")
+    __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack", "category")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    CATEGORY_FIELD_NUMBER: _ClassVar[int]
     rank: int
     incarnation: int
     cause: str
     exit_code: int
     stack: str
-    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., exit_code: _Optional[int] = ..., stack: _Optional[str] = ...) -> None: ...
+    category: str
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., exit_code: _Optional[int] = ..., stack: _Optional[str] = ..., category: _Optional[str] = ...) -> None: ...
 
 class Traced(_message.Message):
     __slots__ = ("ranks", "traced")
@@ -574,26 +576,48 @@ class Absent(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("text", "details")
+    __slots__ = ("text", "details", "data")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     text: str
     details: str
-    def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
+    data: str
+    def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ..., data: _Optional[str] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ("first_step", "step", "incidents", "elapsed_s", "lost_s", "paused_s")
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    INCIDENTS_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_S_FIELD_NUMBER: _ClassVar[int]
+    LOST_S_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_S_FIELD_NUMBER: _ClassVar[int]
+    first_step: int
+    step: int
+    incidents: int
+    elapsed_s: float
+    lost_s: float
+    paused_s: float
+    def __init__(self, first_step: _Optional[int] = ..., step: _Optional[int] = ..., incidents: _Optional[int] = ..., elapsed_s: _Optional[float] = ..., lost_s: _Optional[float] = ..., paused_s: _Optional[float] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("failure", "traceback", "saved_step", "requeue", "stopped")
+    __slots__ = ("failure", "traceback", "saved_step", "requeue", "stopped", "wants_nodes", "summary")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     SAVED_STEP_FIELD_NUMBER: _ClassVar[int]
     REQUEUE_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
+    WANTS_NODES_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     failure: str
     traceback: str
     saved_step: int
     requeue: bool
     stopped: bool
-    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ...) -> None: ...
+    wants_nodes: bool
+    summary: Summary
+    def __init__(self, failure: _Optional[str] = ..., traceback: _Optional[str] = ..., saved_step: _Optional[int] = ..., requeue: bool = ..., stopped: bool = ..., wants_nodes: bool = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ()

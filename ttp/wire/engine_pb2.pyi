@@ -6,8 +6,10 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("without_ranks",)
+    WITHOUT_RANKS_FIELD_NUMBER: _ClassVar[int]
+    without_ranks: bool
+    def __init__(self, without_ranks: bool = ...) -> None: ...
 
 class IncidentsRequest(_message.Message):
     __slots__ = ()
@@ -152,7 +154,7 @@ class Offer(_message.Message):
     def __init__(self, number: _Optional[int] = ..., incident: _Optional[int] = ..., strategies: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class IncidentReport(_message.Message):
-    __slots__ = ("number", "ranks", "cause", "strategy", "recovered", "step", "steps_redone", "duration_s", "phases_s", "inexact", "traceback", "kind", "skipped", "redone_at_least", "training_ranks", "world_size", "time", "transferred", "transfer_rate", "route")
+    __slots__ = ("number", "ranks", "cause", "strategy", "recovered", "step", "steps_redone", "duration_s", "phases_s", "inexact", "traceback", "kind", "skipped", "redone_at_least", "training_ranks", "world_size", "time", "transferred", "transfer_rate", "route", "category", "undetected_s", "lost_s", "at_s")
     class PhasesSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +182,10 @@ class IncidentReport(_message.Message):
     TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_RATE_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
+    CATEGORY_FIELD_NUMBER: _ClassVar[int]
+    UNDETECTED_S_FIELD_NUMBER: _ClassVar[int]
+    LOST_S_FIELD_NUMBER: _ClassVar[int]
+    AT_S_FIELD_NUMBER: _ClassVar[int]
     number: int
     ranks: _containers.RepeatedScalarFieldContainer[int]
     cause: str
@@ -200,15 +206,21 @@ class IncidentReport(_message.Message):
     transferred: int
     transfer_rate: float
     route: str
-    def __init__(self, number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., strategy: _Optional[str] = ..., recovered: bool = ..., step: _Optional[int] = ..., steps_redone: _Optional[int] = ..., duration_s: _Optional[float] = ..., phases_s: _Optional[_Mapping[str, float]] = ..., inexact: _Optional[str] = ..., traceback: _Optional[str] = ..., kind: _Optional[str] = ..., skipped: bool = ..., redone_at_least: bool = ..., training_ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., time: _Optional[float] = ..., transferred: _Optional[int] = ..., transfer_rate: _Optional[float] = ..., route: _Optional[str] = ...) -> None: ...
+    category: str
+    undetected_s: float
+    lost_s: float
+    at_s: float
+    def __init__(self, number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., strategy: _Optional[str] = ..., recovered: bool = ..., step: _Optional[int] = ..., steps_redone: _Optional[int] = ..., duration_s: _Optional[float] = ..., phases_s: _Optional[_Mapping[str, float]] = ..., inexact: _Optional[str] = ..., traceback: _Optional[str] = ..., kind: _Optional[str] = ..., skipped: bool = ..., redone_at_least: bool = ..., training_ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., time: _Optional[float] = ..., transferred: _Optional[int] = ..., transfer_rate: _Optional[float] = ..., route: _Optional[str] = ..., category: _Optional[str] = ..., undetected_s: _Optional[float] = ..., lost_s: _Optional[float] = ..., at_s: _Optional[float] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("text", "details")
+    __slots__ = ("text", "details", "data")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     text: str
     details: str
-    def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ...) -> None: ...
+    data: str
+    def __init__(self, text: _Optional[str] = ..., details: _Optional[str] = ..., data: _Optional[str] = ...) -> None: ...
 
 class Incidents(_message.Message):
     __slots__ = ("incidents",)

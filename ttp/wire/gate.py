@@ -67,6 +67,10 @@ class Gate:
             if not self._calls[pem]:
                 del self._calls[pem]
 
+    def expiries(self) -> dict[str, float]:
+        """By role, the first among the certificates in use."""
+        return {each.role: each.expires.timestamp() for each in self._holders()}
+
     async def review(self, warn: Callable[[str], object]) -> None:
         while True:
             await asyncio.sleep(_REVIEW_S)
@@ -77,9 +81,8 @@ class Gate:
                 if self._problem != str(error):
                     warn(f"the controller cannot renew its certificate: {error}")
                 self._problem = str(error)
-            holders = {self.identity.holder, *filter(None, (_read(pem)[0] for pem in self._calls))}
             soon = datetime.datetime.now(datetime.UTC) + _NOTICE
-            expiring = {holder.role: holder for holder in holders if holder.expires < soon}
+            expiring = {holder.role: holder for holder in self._holders() if holder.expires < soon}
             for role in expiring.keys() - self._warned:
                 warn(
                     f"a {role} certificate expires at {expiring[role].expires:%F %T} UTC. Issue another before then, "
@@ -89,6 +92,11 @@ class Gate:
             for pem, calls in list(self._calls.items()):
                 for expel in list(calls) if (reason := self._lapse(pem)) else ():
                     expel(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+    def _holders(self) -> list[Holder]:
+        """The last to expire first."""
+        holders = {self.identity.holder, *filter(None, (_read(pem)[0] for pem in self._calls))}
+        return sorted(holders, key=lambda holder: holder.expires, reverse=True)
 
     def _rotate(self, identity: Identity) -> None:
         if identity != self.identity:

@@ -88,6 +88,12 @@ class Uplink:
             * bool(problem)
         )
 
+    def also_try(self, addresses: Sequence[str]) -> None:
+        """Beside the first, until it is welcome."""
+        with self._sending:
+            if not self._hello.run:
+                self._keep_lines([self.controllers[0], *addresses])
+
     def listen(self, listener: Listener) -> None:
         self._listener = listener
         self._listening.set()

@@ -1,0 +1,148 @@
+"""Slurm, through its commands. The batch script is `slurm_keeper`."""
+
+import math
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ttp.errors import TtpError, UsageError
+from ttp.storage.run_dir import RunDir
+from ttp.submit.description import Description, Resources
+from ttp.submit.scheduler import Scheduler, State, call, task_command
+
+WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_LIVE = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT")
+_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_MAX_GRACE_S = 65_535
+_SIGNAL_SLACK_S = 60  # by which Slurm may be early
+
+
+class Slurm(Scheduler):
+    shares_files = True
+
+    @classmethod
+    def complete(cls, job: Description) -> Description:
+        if job.grace > _MAX_GRACE_S or (job.time and job.time <= job.grace + 2 * _SIGNAL_SLACK_S):
+            raise UsageError(
+                f"the job would be saved and requeued before it had trained. Give a --time over "
+                f"{2 * _SIGNAL_SLACK_S} s longer than --grace, which is {job.grace:g} s."
+            )
+        if "\\" in job.run_dir:
+            raise UsageError("Slurm cannot write its output to a path with a backslash. Give another --run-dir.")
+        if job.python and not job.image and not shutil.which(job.python):
+            raise UsageError(f"there is no interpreter {job.python}. Correct --python.")
+        python = (
+            (job.python or "python3")
+            if job.image
+            else os.path.abspath(shutil.which(job.python or "") or sys.executable)
+        )
+        paths = {"run_dir": os.path.abspath(job.run_dir), "workdir": os.path.abspath(job.workdir or ".")}
+        return job.model_copy(update=paths | {"python": python})
+
+    def show(self) -> str:
+        return self.bundle.as_comment() + " \\\n  ".join(map(shlex.quote, self._submission())) + "\n"
+
+    def submit(self) -> str:
+        try:
+            RunDir(Path(self.job.run_dir)).logs.mkdir(parents=True, exist_ok=True)
+            self.bundle.home.mkdir(mode=0o700, parents=True)
+            self.bundle.write(self.bundle.home)
+        except OSError as error:
+            raise UsageError(f"cannot write {error.filename}: {error.strerror}. Give a writable --run-dir.") from None
+        try:
+            return sbatch(self._submission())
+        except TtpError:
+            shutil.rmtree(self.bundle.home, ignore_errors=True)
+            raise
+
+    def state(self, job_id: str) -> State:
+        word, reason = queued(job_id, "%T %r").partition(" ")[::2]
+        if word in WAITING:
+            return State("pending", reason * (reason != "None"))
+        if word in _LIVE:
+            return State("running", word.lower() * (word != "RUNNING"))
+        if word:
+            return State({"COMPLETED": "finished", "CANCELLED": "cancelled"}.get(word, "failed"), word)  # type: ignore[arg-type]
+        # Slurm forgets a job after some minutes.
+        attempt = max((int(path.name.removeprefix("tasks-")) for path in self.bundle.home.glob("tasks-*")), default=0)
+        code = self.bundle.book(attempt).result()
+        return State("failed" if code else "finished") if code is not None else State("cancelled", "it left no result")
+
+    def cancel(self, job_id: str) -> None:
+        call(["scancel", "--quiet", job_id])
+        call(["scancel", *self.extras])
+
+    def output(self, job_id: str) -> Iterator[str]:
+        positions: dict[Path, int] = {}
+        while True:
+            news = b""
+            for path in sorted(self.bundle.home.glob("slurm-*.out")):
+                with path.open("rb") as file:
+                    file.seek(positions.get(path, 0))
+                    news += (lines := b"".join(file.read().rpartition(b"\n")[:2]))
+                positions[path] = positions.get(path, 0) + len(lines)
+            yield news.decode(errors="backslashreplace")
+
+    @property
+    def extra_name(self) -> str:
+        return f"{self.bundle.name}-extra"
+
+    @property
+    def extras(self) -> list[str]:
+        """Selects the one-node jobs that belong to this one."""
+        return [f"--name={self.extra_name}", f"--user={os.getuid()}"]
+
+    def sbatch_command(self, resources: Resources, options: Sequence[str], command: Sequence[str]) -> list[str]:
+        job = self.job
+        settings = {
+            "cpus-per-task": resources.cpus,
+            "mem": resources.memory,
+            "gpus-per-node": resources.gpus,
+            "partition": job.queue,
+            "time": job.time and math.ceil(job.time / 60),
+            "signal": f"USR1@{math.ceil(job.grace)}",
+            "chdir": job.workdir,
+            "output": f"{str(self.bundle.home).replace('%', '%%')}/slurm-%j.out",
+        }
+        return [
+            *("sbatch", "--parsable", *options, "--ntasks-per-node=1", "--open-mode=append"),
+            *(f"--{name}={value}" for name, value in settings.items() if value),
+            *(*job.sbatch_option, f"--wrap=exec {shlex.join(command)}"),
+        ]
+
+    def srun_command(self, role: str, nodes: int, cpus: int | None, attempt: int, index: int | None) -> list[str]:
+        job = self.job
+        mounts = ",".join(f"{path}:{path}" for path in dict.fromkeys((job.run_dir, job.workdir)))
+        return [
+            *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", f"--cpus-per-task={cpus or 1}", f"--job-name={role}"),
+            *("--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"),
+            *([f"--container-image={job.image}", f"--container-mounts={mounts}"] if job.image else []),
+            *task_command(job.python or "", str(self.bundle.home), role),
+            f"--attempt={attempt}",
+            *([] if index is None else [f"--index={index}"]),
+        ]
+
+    def _submission(self) -> list[str]:
+        options = [f"--job-name={self.job.name}", f"--nodes={self.job.workers}", "--no-kill", "--requeue"]
+        python = sys.executable if self.job.image else self.job.python or ""
+        keeper = [python, "-P", "-m", "ttp.submit.slurm_keeper", str(self.bundle.home)]
+        return self.sbatch_command(self.job.node, options, keeper)
+
+
+def sbatch(command: Sequence[str]) -> str:
+    """From inside a job, that job's variables would pass for requests."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name in _SETTINGS}
+    return call(command, environment=kept).split()[-1].partition(";")[0]
+
+
+def queued(job_id: str, form: str) -> str:
+    """Empty if Slurm does not know the job."""
+    try:
+        return call(["squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--format={form}"]).strip()
+    except TtpError as error:
+        if "Invalid job id" in str(error):
+            return ""
+        raise
