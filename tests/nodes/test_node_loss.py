@@ -1,5 +1,6 @@
 """Whole nodes that are lost, come back, keep failing or are given notice."""
 
+import re
 import signal
 
 import pytest
@@ -102,3 +103,17 @@ def test_a_notice_to_all_nodes_saves_the_job(job):
         job.launchers[host].process.send_signal(signal.SIGTERM)
     assert [job.launchers[host].finish().code for host in hosts] == [75] * 3
     assert (job.incidents()[-1].strategy, job.incidents()[-1].step) == ("save", max(job.commits())[0])
+
+
+def test_a_new_first_node_waits_for_the_survivor_to_be_saved(job):
+    """A scheduler sends one at once. Starting from the last checkpoint would throw the survivor's steps away."""
+    job.env["TTP_QUORUM_TIMEOUT"] = "6"
+    first, second = job.start(2)
+    first.kill()
+    third = job.network.add("n2")
+    job.flags[2] = f"--rdzv-endpoint={third.address}"
+    job.launch(third)
+    job.launchers[second].finish()
+    (saved,) = re.findall(r"step (\d+) saved", job.launchers[second].output)
+    job.launch(second)
+    job.launchers[third].wait_for_output(f"resuming at step {saved} ")

@@ -7,6 +7,7 @@ import hashlib
 import os
 import socket
 import sys
+import threading
 import time
 import zlib
 from pathlib import Path
@@ -97,10 +98,12 @@ while True:
             break
         processor.between_steps()
         if (fault := Path(f"fail-{rank}")).exists():
-            corrupt = fault.read_text() == "corrupt"
+            how = fault.read_text()
             fault.unlink()
+            if how == "hang":
+                threading.Event().wait()
             state[:] = bytes(32)
-            raise (ttp.StateCorrupted if corrupt else ttp.StateLost)("injected")
+            raise (ttp.StateCorrupted if how == "corrupt" else ttp.StateLost)(how or "injected")
         finishing = train()
     except ttp.ControllerLost:
         raise

@@ -57,14 +57,15 @@ async def _run(settings: Settings) -> Outcome | None:
     async with serve(settings) as controller:
         dispatcher, loop, leaving = controller.dispatcher, asyncio.get_running_loop(), asyncio.Event()
 
+        def stop_job(number: signal.Signals) -> None:
+            dispatcher.handle(StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING)))
+
         def on_signal(number: signal.Signals) -> None:
             if number is signal.SIGINT:
                 loop.remove_signal_handler(number)  # A second one ends the process.
             seat = dispatcher.seat
             if seat.job and not (number is signal.SIGTERM and len(seat.enlisted) > 1):
-                dispatcher.handle(
-                    StopRequest(f"the controller received {number.name}", number * (number in PREEMPTING))
-                )
+                stop_job(number)
             else:
                 leaving.set()
 
@@ -76,6 +77,10 @@ async def _run(settings: Settings) -> Outcome | None:
         async def leave() -> None:
             await leaving.wait()
             await controller.retire()
+            if controller.leads:  # No backup could take the job.
+                dispatcher.seat.retiring = False
+                stop_job(signal.SIGTERM)
+                await asyncio.wait([dispatcher.outcome])
 
         async def enlist() -> None:
             await asyncio.sleep(CONNECT_TIMEOUT_S)

@@ -29,6 +29,7 @@ def note_error(incident: Incident, error: Error) -> None:
 
 def note_loss(state: JobState, incident: Incident, lost: Lost) -> None:
     incident.note_loss(lost, state.policy.max_repeats)
+    incident.note_wait(lost.waited_s, state.now_s)
     if (lost.rank, lost.incarnation) not in incident.condemned:
         incident.give_up(state.spend_budget())
         state.commands.append(RankFault(lost.rank, cause=lost.cause, incident=incident.number))
@@ -38,8 +39,7 @@ def note_holdings(state: JobState, incident: Incident, rank: int, held: Holdings
     incident.reached = max(incident.reached, held.reached)
     incident.ballots[rank] = held.checksums
     if held.stuck_in:
-        waited_s = held.stuck_in.seconds - (state.now_s - incident.started_s)
-        incident.undetected_s = max(incident.undetected_s, waited_s)
+        incident.note_wait(held.stuck_in.seconds, state.now_s)
     if held.rigid and not state.rigid:
         state.rigid = held.rigid
         if state.carriers:  # That is what cut the step short.

@@ -152,6 +152,10 @@ class Incident:
     slowest: Received | None = None
     undetected_s: float = 0
 
+    def note_wait(self, seconds: float, now_s: float) -> None:
+        """One that has lasted until now."""
+        self.undetected_s = max(self.undetected_s, seconds - (now_s - self.started_s))
+
     def note_transfer(self, received: Received) -> None:
         self.transferred += received.size
         if self.slowest is None or received.seconds > self.slowest.seconds:

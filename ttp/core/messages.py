@@ -365,6 +365,7 @@ class Lost:
     exit_code: int | None = None  # negative for a signal; only a launcher knows it
     stack: str = ""  # where it hung
     category: str = ""  # a `Category`, if the process had not ended
+    waited_s: float = 0  # for it to move, in that case
 
 
 @dataclass(frozen=True)

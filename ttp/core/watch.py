@@ -54,8 +54,12 @@ class Watch:
             return []
         self._held_ticks = 0
         if frozen := self.silence.frozen():
-            cause = f"was frozen or cut off for {state.policy.silence_timeout_s:g} s"
-            return [Lost(rank, state.members[rank].incarnation, cause, category=Category.FROZEN) for rank in frozen]
+            silent_s = state.policy.silence_timeout_s
+            cause = f"was frozen or cut off for {silent_s:g} s"
+            return [
+                Lost(rank, state.members[rank].incarnation, cause, category=Category.FROZEN, waited_s=silent_s)
+                for rank in frozen
+            ]
         if not running and repairing is None:
             self._hangs = Hangs(state, self.silence.pulsing)
             self._stragglers.restart_window()
@@ -89,6 +93,7 @@ class Watch:
                 f"hung {where} while its peers waited {hang.waited_s:.1f} s",
                 stack=stack,
                 category=Category.HANG,
+                waited_s=hang.waited_s,
             )
             for rank, (where, stack) in hang.stuck.items()
         ]

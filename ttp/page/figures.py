@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,7 +17,7 @@ _TIME_UNITS = (("s", 1), ("min", 60), ("h", 3600), ("d", 86400))
 class Grid:
     columns: int
     rows: int
-    paths: dict[str, str]  # by state, in units of cells
+    paths: dict[str, str]  # by state, the commonest first, in units of cells
     culprits: str  # likewise, for the ranks in recent incidents
     spans: list[tuple[int, str, str, str]]  # for the script: first rank, state, node and remark
     listed: list[Span]  # the first of those that need a look
@@ -36,7 +35,7 @@ class Chart:
 def grid(job: Overview) -> Grid:
     size = job.status.world_size
     columns = max(32, 2 ** math.ceil(math.log2(math.sqrt(4 * size))))
-    paths: defaultdict[str, list[str]] = defaultdict(list)
+    paths: dict[str, list[str]] = {state: [] for state, _ in job.ranks.most_common()}
     for state, group in itertools.groupby(job.spans, lambda span: span.state):
         spans = list(group)
         paths[state] += _cells(spans[0].first, spans[-1].first + spans[-1].count, columns)

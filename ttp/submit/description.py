@@ -53,6 +53,10 @@ class Resources(_Model):
     gpus: int = Field(default=0, ge=0, le=1000)
 
     @property
+    def asks_for_any(self) -> bool:
+        return bool(self.cpus or self.memory or self.gpus)
+
+    @property
     def memory_mib(self) -> int:
         return int(self.memory[:-1]) if self.memory else 0
 

@@ -14,7 +14,7 @@ from ttp.submit.scheduler import task_command
 LABEL = "app.kubernetes.io/instance"
 ROLE_LABEL = "app.kubernetes.io/component"
 INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
-_BUNDLE = "/etc/ttp"
+_BUNDLE = "/run/ttp"
 _LOST_NODE_S = 30  # in place of five minutes, before its pods are evicted
 
 Manifest = dict[str, Any]

@@ -16,7 +16,7 @@ from ttp.agent.linux import die_with_parent
 from ttp.storage.task_book import WORKER
 from ttp.submit.bundle import JOB, Bundle
 from ttp.submit.description import Description, Resources
-from ttp.submit.scheduler import FINAL_EXIT_CODES, Restarts, task_command
+from ttp.submit.scheduler import FINAL_EXIT_CODES, Restarts, say, task_command
 
 _POLL_S = 1
 _QUIET_S = 10
@@ -61,7 +61,7 @@ class Driver:
         keeping = asyncio.gather(*tasks)
         ready = asyncio.ensure_future(group.ready())
         if not (await asyncio.wait([ready], timeout=_QUIET_S))[0]:
-            _say(f"waiting for {job.workers} separate nodes, each with {self._needs(job.node)} free")
+            say(f"waiting for {job.workers} separate nodes, each with {self._needs(job.node)} free")
         while self._code is None or self._running:
             await asyncio.wait([keeping], timeout=_POLL_S)
             if keeping.done():
@@ -99,11 +99,11 @@ class Driver:
             if self._code is not None or code in FINAL_EXIT_CODES:
                 return
             if not self._restarts.allow(code):
-                _say(f"{role} {index} is not started again, as --max-replacements is spent")
+                say(f"{role} {index} is not started again, as --max-replacements is spent")
                 if role == WORKER:
                     self._end(1, give_notice=True)
                 return
-            _say(f"{role} {index} {'was lost' if code is None else f'exited with {code}'}; starting it again")
+            say(f"{role} {index} {'was lost' if code is None else f'exited with {code}'}; starting it again")
 
     def _needs(self, resources: Resources) -> dict[str, float]:
         needs = {"CPU": resources.cpus or 0, "GPU": resources.gpus, "memory": resources.memory_mib << 20}
@@ -122,10 +122,6 @@ class Driver:
         self._code = max(code, self._code or 0)
         for actor in self._running if give_notice else ():
             actor.give_notice.remote()
-
-
-def _say(text: str) -> None:
-    print(f"ttp: {text}", file=sys.stderr, flush=True)
 
 
 def main() -> None:

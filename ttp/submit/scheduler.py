@@ -1,8 +1,10 @@
 """What each scheduler's back end does, and what they share."""
 
 import abc
+import contextlib
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -70,14 +72,20 @@ class Restarts:
     """Which tasks to start again. Being preempted costs a task nothing."""
 
     def __init__(self, limit: int) -> None:
-        self._left = limit
+        self.left = limit
 
     def allow(self, code: int | None) -> bool:
         """`code` is None for a task that was lost with its node."""
         if code == REQUEUE_EXIT_CODE or code in FINAL_EXIT_CODES:
             return code == REQUEUE_EXIT_CODE
-        self._left -= 1
-        return self._left >= 0
+        allowed, self.left = self.left > 0, max(0, self.left - 1)
+        return allowed
+
+
+def say(text: str) -> None:
+    """From a keeper or a driver, whose own output may have been lost with a node."""
+    with contextlib.suppress(OSError):
+        print(f"ttp: {text}", file=sys.stderr, flush=True)
 
 
 def call(command: Sequence[str], text: str = "", environment: Mapping[str, str] | None = None) -> str:

@@ -64,12 +64,11 @@ class Slurm(Scheduler):
             return State("pending", reason * (reason != "None"))
         if word in _LIVE:
             return State("running", word.lower() * (word != "RUNNING"))
-        if word:
-            return State({"COMPLETED": "finished", "CANCELLED": "cancelled"}.get(word, "failed"), word)  # type: ignore[arg-type]
-        # Slurm forgets a job after some minutes.
+        # Slurm forgets a job after some minutes, and a deputy can end one only by cancelling it.
         attempt = max((int(path.name.removeprefix("tasks-")) for path in self.bundle.home.glob("tasks-*")), default=0)
-        code = self.bundle.book(attempt).result()
-        return State("failed" if code else "finished") if code is not None else State("cancelled", "it left no result")
+        if (code := self.bundle.book(attempt).result()) is not None:
+            return State("failed" if code else "finished")
+        return State("cancelled" if word in ("CANCELLED", "") else "failed", word.lower() or "it left no result")
 
     def cancel(self, job_id: str) -> None:
         call(["scancel", "--quiet", job_id])
@@ -80,6 +79,8 @@ class Slurm(Scheduler):
         while True:
             news = b""
             for path in sorted(self.bundle.home.glob("slurm-*.out")):
+                if path.stat().st_size == positions.get(path, 0):
+                    continue
                 with path.open("rb") as file:
                     file.seek(positions.get(path, 0))
                     news += (lines := b"".join(file.read().rpartition(b"\n")[:2]))
@@ -105,7 +106,7 @@ class Slurm(Scheduler):
             "time": job.time and math.ceil(job.time / 60),
             "signal": f"USR1@{math.ceil(job.grace)}",
             "chdir": job.workdir,
-            "output": f"{str(self.bundle.home).replace('%', '%%')}/slurm-%j.out",
+            "output": self._output("%j"),
         }
         return [
             *("sbatch", "--parsable", *options, "--ntasks-per-node=1", "--open-mode=append"),
@@ -113,29 +114,43 @@ class Slurm(Scheduler):
             *(*job.sbatch_option, f"--wrap=exec {shlex.join(command)}"),
         ]
 
-    def srun_command(self, role: str, nodes: int, cpus: int | None, attempt: int, index: int | None) -> list[str]:
+    def step(self, name: str, nodes: int, cpus: int | None, *options: str) -> list[str]:
+        """Each node writes its own output, as srun may be lost."""
+        return [
+            *("srun", f"--job-name={name}", f"--nodes={nodes}", f"--ntasks={nodes}", f"--cpus-per-task={cpus or 1}"),
+            *("--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"),
+            *(f"--output={self._output('%j.%s-%N')}", "--open-mode=append", *options),
+        ]
+
+    def task_step(self, role: str, index: int | None, cpus: int | None, attempt: int) -> list[str]:
+        """With no index, for all workers."""
         job = self.job
         mounts = ",".join(f"{path}:{path}" for path in dict.fromkeys((job.run_dir, job.workdir)))
-        return [
-            *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", f"--cpus-per-task={cpus or 1}", f"--job-name={role}"),
-            *("--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"),
-            *([f"--container-image={job.image}", f"--container-mounts={mounts}"] if job.image else []),
-            *task_command(job.python or "", str(self.bundle.home), role),
-            f"--attempt={attempt}",
-            *([] if index is None else [f"--index={index}"]),
-        ]
+        container = [f"--container-image={job.image}", f"--container-mounts={mounts}"] if job.image else []
+        task = [*task_command(job.python or "", str(self.bundle.home), role), f"--attempt={attempt}"]
+        if index is None:
+            return [*self.step(role, job.workers, cpus, *container), *task]
+        return [*self.step(f"{role}-{index}", 1, cpus, *container), *task, f"--index={index}"]
+
+    def keeper_command(self) -> list[str]:
+        python = sys.executable if self.job.image else self.job.python or ""
+        return [python, "-P", "-m", "ttp.submit.slurm_keeper", str(self.bundle.home)]
+
+    def _output(self, pattern: str) -> str:
+        return f"{str(self.bundle.home).replace('%', '%%')}/slurm-{pattern}.out"
 
     def _submission(self) -> list[str]:
         options = [f"--job-name={self.job.name}", f"--nodes={self.job.workers}", "--no-kill", "--requeue"]
-        python = sys.executable if self.job.image else self.job.python or ""
-        keeper = [python, "-P", "-m", "ttp.submit.slurm_keeper", str(self.bundle.home)]
-        return self.sbatch_command(self.job.node, options, keeper)
+        return self.sbatch_command(self.job.node, options, self.keeper_command())
+
+
+def outside_of_job() -> dict[str, str]:
+    """The environment, without the variables of this job or step, which would pass for requests."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name in _SETTINGS}
 
 
 def sbatch(command: Sequence[str]) -> str:
-    """From inside a job, that job's variables would pass for requests."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name in _SETTINGS}
-    return call(command, environment=kept).split()[-1].partition(";")[0]
+    return call(command, environment=outside_of_job()).split()[-1].partition(";")[0]
 
 
 def queued(job_id: str, form: str) -> str:

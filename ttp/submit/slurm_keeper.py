@@ -1,6 +1,7 @@
 """The batch script: starts the tasks, has lost nodes replaced, and requeues a job that was saved to run again.
 
-An allocation cannot grow, so each replacement is a job of its own, with one node.
+With --no-kill, Slurm keeps an allocation whose batch script was lost, and nothing would ever end it. So the keeper has
+a deputy on another node, which then takes its place.
 """
 
 import contextlib
@@ -9,114 +10,113 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ttp.core.messages import PREEMPTING, REQUEUE_EXIT_CODE
-from ttp.engine import Engine
 from ttp.errors import TtpError
 from ttp.storage.task_book import WORKER
 from ttp.submit.bundle import JOB, Bundle
-from ttp.submit.description import Resources
-from ttp.submit.scheduler import Restarts, call
-from ttp.submit.slurm import WAITING, Slurm, queued, sbatch
-from ttp.submit.vacancies import Vacancies
+from ttp.submit.scheduler import Restarts, call, say
+from ttp.submit.slurm import Slurm, outside_of_job, queued
+from ttp.submit.slurm_extras import Extras
 
-_POLL_S = 2
-_QUEUE_POLL_S = 20  # while nothing changes
-_LIVE = ("active", "spare", "joining", "set aside")
+_POLL_S = 1
+_SLURM_POLL_S = 3  # and only while something is amiss
 
 
 class Keeper:
-    def __init__(self, bundle: Bundle) -> None:
-        self._slurm, self._job = Slurm(bundle), bundle.job
-        self._id, self._attempt = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self._book = bundle.book(self._attempt)
-        self._restarts, self._vacancies = Restarts(self._job.max_replacements), Vacancies(self._job.workers)
-        self._steps: dict[tuple[str, int], subprocess.Popen[bytes]] = {}  # of side roles
-        self._next_index = self._live = self._job.workers
-        self._recount_s, self._allocation = float("inf"), ""
-        self._trained = self._signalled = False
-
-    def run(self) -> int:
+    def __init__(self, bundle: Bundle, attempt: int) -> None:
+        self._slurm, self._job, self._attempt = Slurm(bundle), bundle.job, attempt
+        self._id, self._node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
+        self._book, self._restarts = bundle.book(attempt), Restarts(bundle.job.max_replacements)
+        self._extras = Extras(self._slurm, self._id, attempt, self._restarts)
+        self._roles: dict[tuple[str, int], subprocess.Popen[bytes]] = {}
+        self._deputy: subprocess.Popen[bytes] | None = None
+        self._appoint_s = 0.0
+        self._signalled = False
         for number in PREEMPTING:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+
+    def run(self) -> int:
         job = self._job
-        workers = subprocess.Popen(self._slurm.srun_command(WORKER, job.workers, job.node.cpus, self._attempt, None))
-        try:
-            self._start_side_roles()
-            while not (self._ended(workers, _POLL_S) or self._signalled or self._book.result() is not None):
-                self._restart_side_roles()
-                self._replace_nodes()
-            if self._book.result() is None:
-                self._give_notice()
-            # srun waits for the tasks of a lost node until Slurm has found that it is down.
-            self._ended(workers, job.grace)
-        finally:
-            self._dismiss()
+        workers = self._start(self._slurm.task_step(WORKER, None, job.node.cpus, self._attempt))
+        for name, role in job.side_roles.items():
+            for index in range(role.count):
+                self._extras.submit(name, index, role) if role.asks_for_any else self._start_role(name, index)
+        return self._keep(lambda: workers.poll() is not None, _POLL_S)
+
+    def stand_by(self, keeper: str) -> int:
+        while not self._signalled:
+            time.sleep(_SLURM_POLL_S)
+            with contextlib.suppress(TtpError):
+                if self._extras.live_nodes() != self._job.workers and keeper not in self._nodes():
+                    break
+        else:
+            return 0
+        say(f"the batch script was lost with {keeper}, and {self._node} takes its place")
+        steps = self._steps()
+        for name, role in self._job.side_roles.items():
+            for index in range(role.count * (not role.asks_for_any)):
+                if f"{name}-{index}" not in steps:
+                    self._start_role(name, index)
+        code = self._keep(lambda: WORKER not in self._steps(), _SLURM_POLL_S)
+        if code != REQUEUE_EXIT_CODE:
+            call(["scancel", self._id])
+        return code
+
+    def _keep(self, workers_ended: Callable[[], bool], poll_s: float) -> int:
+        while not (self._signalled or self._book.result() is not None or workers_ended()):
+            with contextlib.suppress(TtpError):  # Slurm may be away for a while.
+                self._appoint_deputy()
+            self._restart_roles()
+            self._extras.replace_nodes()
+            time.sleep(poll_s)
+        if self._book.result() is None:
+            self._give_notice()
+        # A step waits for its tasks on a lost node until Slurm has found that it is down.
+        deadline_s = time.monotonic() + self._job.grace
+        with contextlib.suppress(TtpError):
+            self._extras.cancel("--state=PENDING")
+            while time.monotonic() < deadline_s and not (
+                workers_ended()
+                and all(step.poll() is not None for step in self._roles.values())
+                and self._extras.ended()
+            ):
+                time.sleep(poll_s / 2)
+            self._extras.cancel()
         return self._conclude()
 
-    def _start_side_roles(self) -> None:
-        for name, role in self._job.side_roles.items():
-            for index in range(role.count):
-                if role.cpus or role.memory or role.gpus:
-                    self._submit(name, index, role, "--requeue")
-                else:
-                    self._start_step(name, index)
+    def _start(self, command: list[str]) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(command, env=outside_of_job() | {"SLURM_JOB_ID": self._id})
 
-    def _start_step(self, role: str, index: int) -> None:
-        self._steps[role, index] = subprocess.Popen(self._slurm.srun_command(role, 1, 1, self._attempt, index))
+    def _start_role(self, role: str, index: int) -> None:
+        self._roles[role, index] = self._start(self._slurm.task_step(role, index, None, self._attempt))
 
-    def _restart_side_roles(self) -> None:
-        for (role, index), step in list(self._steps.items()):
+    def _restart_roles(self) -> None:
+        for (role, index), step in list(self._roles.items()):
             if (code := step.poll()) is not None:
-                del self._steps[role, index]
+                del self._roles[role, index]
                 if code and self._restarts.allow(code if code == REQUEUE_EXIT_CODE else None):
-                    self._start_step(role, index)
+                    self._start_role(role, index)
 
-    def _submit(self, role: str, index: int, resources: Resources, *options: str) -> str:
-        command = self._slurm.srun_command(role, 1, resources.cpus, self._attempt, index)
-        own = [f"--job-name={self._slurm.extra_name}", f"--comment={role}", "--nodes=1", *options]
-        return sbatch(self._slurm.sbatch_command(resources, own, command))
+    def _appoint_deputy(self) -> None:
+        if time.monotonic() < self._appoint_s or (self._deputy and self._deputy.poll() is None):
+            return
+        self._appoint_s = time.monotonic() + 10 * _SLURM_POLL_S
+        if others := [node for node in self._nodes() if node != self._node]:
+            # The last is the least likely to share this one's rack.
+            step = self._slurm.step("deputy", 1, None, f"--nodelist={others[-1]}", "--quiet")
+            self._deputy = self._start([*step, *self._slurm.keeper_command(), str(self._attempt), self._node])
 
-    def _extras(self, role: str | None = None) -> dict[str, bool]:
-        """Whether each has started."""
-        lines = call(["squeue", "--noheader", *self._slurm.extras, "--format=%i %T %k"]).splitlines()
-        rows = (line.split(" ", 2) for line in lines)
-        return {job: state not in WAITING for job, state, comment in rows if role in (None, comment)}
+    def _nodes(self) -> list[str]:
+        return call(["scontrol", "show", "hostnames", queued(self._id, "%N")]).split()
 
-    def _replace_nodes(self) -> None:
+    def _steps(self) -> list[str]:
         try:
-            with Engine(self._job.run_dir, timeout=_POLL_S) as engine:
-                status = engine.status(ranks=False)
-        except (TtpError, TimeoutError):  # It has no leader just now.
-            return
-        if status.stage in ("starting", "ended"):
-            return
-        self._trained, live = True, sum(node.state in _LIVE for node in status.nodes)
-        if live != self._live or time.monotonic() >= self._recount_s:
-            self._live, self._recount_s = (
-                live,
-                time.monotonic() + _QUEUE_POLL_S if live < self._job.workers else float("inf"),
-            )
-            try:
-                self._fill(live)
-            except TtpError as error:
-                _say(f"a node could not be asked for, and will be again: {error}")
-
-    def _fill(self, live: int) -> None:
-        requests, allocation = self._extras(WORKER), queued(self._id, "%N")
-        waiting = [job for job, started in requests.items() if not started]
-        count = self._vacancies.count(live, requests, time.monotonic())
-        for job in waiting if allocation != self._allocation else ():  # A node that was down may be back.
-            call(["scontrol", "update", f"JobId={job}", f"ExcNodeList={allocation}"])
-        self._allocation = allocation
-        for job in waiting[: max(0, -count)]:
-            call(["scancel", "--state=PENDING", job])
-        for _ in range(count):
-            if self._restarts.allow(None):
-                job = self._submit(WORKER, self._next_index, self._job.node, "--no-requeue", f"--exclude={allocation}")
-                self._next_index += 1
-                _say(f"asked Slurm for a node in place of a lost one, as job {job}")
+            return call(["squeue", "--noheader", "--steps", f"--jobs={self._id}", "--format=%j"]).split()
+        except TtpError:
+            return [WORKER]
 
     def _give_notice(self) -> None:
         """To all tasks that are left. A replacement may hold the job's state, and needs time to save it."""
@@ -124,45 +124,28 @@ class Keeper:
             with contextlib.suppress(TtpError):
                 call(["scancel", "--signal=TERM", "--state=RUNNING", *selection])
 
-    def _dismiss(self) -> None:
-        with contextlib.suppress(TtpError):
-            call(["scancel", "--state=PENDING", *self._slurm.extras])
-            deadline_s = time.monotonic() + self._job.grace
-            while self._extras() and time.monotonic() < deadline_s:
-                time.sleep(_POLL_S / 2)
-            for step in self._steps.values():
-                self._ended(step, deadline_s - time.monotonic())
-            call(["scancel", *self._slurm.extras])
-
     def _conclude(self) -> int:
         if (code := self._book.result()) is not None:
             return code
-        wanted = self._book.wants_to_run_again() or (self._trained and self._attempt < self._job.max_replacements)
-        if not wanted:
-            _say("every task ended with no result. See their output above")
+        lost = self._extras.saw_training and self._attempt < self._job.max_replacements
+        if not (lost or self._book.wants_to_run_again()):
+            say(f"every task ended with no result. See their output in {self._slurm.bundle.home}")
+            self._book.conclude(1)
             return 1
-        # A job that was cancelled would come back too.
-        if queued(self._id, "%T") == "RUNNING":
-            _say("requeueing the job, which will resume from its newest checkpoint")
+        if queued(self._id, "%T") == "RUNNING":  # A job that was cancelled would come back too.
+            say("requeueing the job, which will resume from its newest checkpoint")
             call(["scontrol", "requeue", self._id])
         return REQUEUE_EXIT_CODE
 
-    @staticmethod
-    def _ended(step: "subprocess.Popen[bytes]", timeout_s: float) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            step.wait(max(0, timeout_s))
-        return step.returncode is not None
-
-
-def _say(text: str) -> None:
-    print(f"ttp: {text}", file=sys.stderr, flush=True)
-
 
 def main() -> None:
+    """Its arguments are the bundle's directory and, for a deputy, the attempt and the keeper's node."""
+    directory, *deputy = sys.argv[1:]
     try:
-        bundle = Bundle.parse(Path(sys.argv[1], JOB).read_text())
+        bundle = Bundle.parse(Path(directory, JOB).read_text())
         os.environ.update({name: value for name, value in bundle.job.env.items() if name.startswith("TTP_")})
-        sys.exit(Keeper(bundle).run())
+        keeper = Keeper(bundle, int(deputy[0] if deputy else os.environ.get("SLURM_RESTART_COUNT", 0)))
+        sys.exit(keeper.stand_by(deputy[1]) if deputy else keeper.run())
     except TtpError as error:
         sys.exit(f"ttp: {error}")
 

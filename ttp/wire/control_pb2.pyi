@@ -500,20 +500,22 @@ class NodeReady(_message.Message):
     def __init__(self) -> None: ...
 
 class Lost(_message.Message):
-    __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack", "category")
+    __slots__ = ("rank", "incarnation", "cause", "exit_code", "stack", "category", "waited_s")
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     CATEGORY_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
     rank: int
     incarnation: int
     cause: str
     exit_code: int
     stack: str
     category: str
-    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., exit_code: _Optional[int] = ..., stack: _Optional[str] = ..., category: _Optional[str] = ...) -> None: ...
+    waited_s: float
+    def __init__(self, rank: _Optional[int] = ..., incarnation: _Optional[int] = ..., cause: _Optional[str] = ..., exit_code: _Optional[int] = ..., stack: _Optional[str] = ..., category: _Optional[str] = ..., waited_s: _Optional[float] = ...) -> None: ...
 
 class Traced(_message.Message):
     __slots__ = ("ranks", "traced")
