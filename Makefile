@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/*.proto
 
-.PHONY: demo test test-thorough simulation lint proto check-proto test-oldest check-install bench bench-checkpoint bench-scale bench-takeover chaos
+.PHONY: demo test test-thorough test-clusters simulation lint proto check-proto test-oldest check-install bench bench-checkpoint bench-scale bench-takeover chaos
 
 demo: .venv/ready
 	.venv/bin/ttp demo
@@ -11,6 +11,12 @@ test: .venv/ready
 
 test-thorough: .venv/ready
 	.venv/bin/pytest -q -n 2 -m "repeats or thorough" --thorough
+
+# Real Slurm, Ray, Kubernetes, Prometheus and Chromium, as root, where nothing but loopback can be reached.
+test-clusters: .venv-clusters/ready
+	PATH="$(CURDIR)/.venv-clusters/programs/bin:$$PATH" unshare --net sh -ec \
+		'ip link set lo up; ip address add 127.0.0.2/8 dev lo; exec "$$@"' sh \
+		.venv-clusters/bin/pytest -q -n 2 --dist loadgroup tests/clusters $(ARGS)
 
 simulation: .venv/ready
 	cd tests && ../.venv/bin/python -m simulation $(ARGS)
@@ -59,6 +65,12 @@ chaos: .venv/ready
 .venv-oldest/ready: proto/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q -r $< -e .
+	touch $@
+
+.venv-clusters/ready: tests/clusters/requirements.txt tests/clusters/install pyproject.toml
+	$(PYTHON) -m venv .venv-clusters
+	.venv-clusters/bin/pip install -q $$(grep ^torch== requirements-dev.txt) -r $< -e '.[torch]'
+	tests/clusters/install $(CURDIR)/.venv-clusters/programs
 	touch $@
 
 .venv-bench/ready: benchmarks/requirements.txt pyproject.toml
