@@ -80,7 +80,7 @@ def test_a_failure_fails_the_job_and_cancelling_removes_its_objects(cluster, kub
     assert ("ValueError: no data" in output, len(kubelet.pods)) == (True, 2)
     place.ttp("submit", "cancel", job := output.split()[0])
     assert job not in cluster.run("kubectl", "get", "jobs,secrets,services")
-    assert place.state(job) == "cancelled"
+    assert place.state(job) == "failed"
 
 
 def test_the_charts_controllers_pass_the_restricted_policy_and_hand_over_when_evicted(cluster, kubelet, place):

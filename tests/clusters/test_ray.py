@@ -108,3 +108,8 @@ def test_a_failure_is_the_result_and_logs_are_fetched_from_a_directory_that_is_n
     shutil.rmtree(place.run_dir.path / "submissions")  # by which it would know the directory
     logs = place.ttp("submit", "logs", output.split()[0]).splitlines()
     assert (logs[0], logs[-1]) == (f"[rank 0] {AWKWARD}", "[rank 0] ValueError: no data")
+
+
+def test_an_interpreter_that_is_missing_is_named(ray, place):
+    flags = ("--follow", "--python=/missing", f"--run-dir={place.run_dir.path}")
+    assert "cannot run /missing" in place.ttp("submit", "ray", *flags, write(place.directory, ""), code=1)

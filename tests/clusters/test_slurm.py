@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -29,7 +28,15 @@ def slurm(place):
 def test_lost_nodes_are_replaced_through_slurm(slurm, place, digest):
     """The spare takes the first one's rank, and the node that Slurm sends takes the second's."""
     job = place.submit(
-        "slurm", *place.training("--spare-nodes=1", f"--side-role={SIDE_ROLE}", "--rank-env=1:TEST_OWN=x")
+        "slurm",
+        *place.training(
+            "--spare-nodes=1",
+            f"--side-role={SIDE_ROLE}",
+            "--rank-env=1:TEST_OWN=x",
+            "--side-role=crasher=false",
+            "--max-replacements=2",
+            "--sbatch-option=--comment=own",
+        ),
     )
     with place.follow(job) as following:
         status = place.wait_for_nodes(3)
@@ -42,6 +49,8 @@ def test_lost_nodes_are_replaced_through_slurm(slurm, place, digest):
         place.hurry()
         result = following.finish()
     assert result.code == 0
+    assert ("takes its place" in result.output, "asked Slurm for a node" in result.output) == (False, True)
+    assert "crasher-0 exited with status 1; starting it again in 2 s" in result.output
     assert result.output.count("incident 2: node") == result.output.count("trained from step 0 to 500") == 1
     assert [each.strategy for each in place.incidents()] == ["replace"] * 2
     logs = place.ttp("submit", "logs", job)
@@ -97,9 +106,21 @@ def test_two_nodes_that_lose_the_leader_are_saved_and_requeued(slurm, place, dig
     place.check_logs(place.ttp("submit", "logs", job), digest, processes=4)
 
 
+def test_the_notice_before_the_time_limit_requeues_a_job_with_a_frozen_node(slurm, place):
+    job = place.submit("slurm", *place.training("--spare-nodes=1", "--max-replacements=0"))
+    place.wait_for_nodes(3, after=2)
+    for process in slurm.processes("n3"):
+        if "task" in process.cmdline():
+            process.suspend()
+    slurm.run("scancel", "--signal=USR1", job)
+    poll(lambda: "Restarts=1" in slurm.run("scontrol", "show", "job", job), "the requeue")
+    assert place.incidents()[-1].strategy == "save"
+
+
 def test_a_cancelled_job_is_saved_and_stays_cancelled(slurm, place):
     job = place.submit("slurm", *place.training(f"--side-role={SIDE_ROLE}"))
     step = place.wait_for_nodes(2).step
+    assert "a job still runs" in place.ttp("submit", "slurm", *place.training(), code=2)
     place.ttp("submit", "cancel", job)
     poll(lambda: place.state(job) == "cancelled" and not slurm.processes(), "the end")
     assert place.incidents()[-1].step >= step
@@ -129,10 +150,12 @@ def test_what_a_dry_run_prints_is_what_is_submitted_and_a_failure_is_the_result(
 
 def test_under_srun_ttp_run_needs_no_address_or_rank(slurm, place):
     write(place.directory, "import os\nprint(*map(os.getenv, ('RANK', 'WORLD_SIZE', 'SLURMD_NODENAME')))")
-    run = ("srun", sys.executable, "-m", "ttp", "run", "--nproc-per-node=2", "script.py")
+    run = ("srun", "sh", "-ec", '"$@"; "$@"', "twice", BIN / "ttp", "run", "--nproc-per-node=2", "script.py")
     with Command(place.directory, "salloc", "--nodes=3", *run, env=place.env) as command:
         result = command.finish()
     assert result.code == 0
-    assert sorted(re.findall(r"^\d 6 n\d$", result.output, re.MULTILINE)) == [f"{r} 6 n{r // 2 + 1}" for r in range(6)]
-    (run_dir,) = (place.directory / "ttp-runs").iterdir()
+    assert sorted(re.findall(r"^\d 6 n\d$", result.output, re.MULTILINE)) == sorted(
+        [f"{r} 6 n{r // 2 + 1}" for r in range(6)] * 2
+    )
+    _, run_dir = (place.directory / "ttp-runs").iterdir()
     assert len(subprocess.check_output([BIN / "ttp", "logs", f"--run-dir={run_dir}"]).splitlines()) == 6

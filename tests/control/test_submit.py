@@ -17,6 +17,7 @@ from processes import ROOT, write
 
 from ttp.cli.main import main
 from ttp.storage.task_book import TaskBook
+from ttp.submit.endings import FAILED_EXIT_CODE, MAX_IDLE_ATTEMPTS, Restarts, Results, is_going_nowhere
 from ttp.submit.vacancies import JOINING_S, Vacancies
 
 KUBERNETES = ("kubernetes", "--image=i", "--volume=c:/shared", "--run-dir=/shared/run")
@@ -72,9 +73,13 @@ def test_the_manuals_job_file_reads_as_saved_on_windows_and_flags_override_or_ad
     [
         ("slurm", "no script was named"),
         ("slurm missing.py", "there is no script missing.py"),
-        ("slurm --nnodes=2:4 train.py", "nnodes='2:4' is not valid"),
+        ("slurm --nnodes=2:4 train.py", "nnodes='2:4' is not valid: give a whole number"),
         ("slurm --memory=64 train.py", "give it with a unit"),
         ("slurm --time=3m train.py", "requeued before it had trained"),
+        ("slurm --time=0:03:00 train.py", "requeued before it had trained"),
+        ("slurm --time=600 train.py", "give it a unit"),
+        ("slurm --sbatch-option=--nodes=3 train.py", "ttp sets sbatch's --nodes"),
+        ("ray --run-dir=/r --address=head:8265 train.py", "no URL"),
         ("slurm --backend=nccl train.py", "'gloo'"),
         ("slurm --checkpoint-every=soon train.py", "checkpoint_every='soon'"),
         ("slurm --spares=-1 train.py", "--spares"),
@@ -107,6 +112,27 @@ def test_each_lost_node_is_asked_for_once():
     assert vacancies.count(2, {"a": True, "b": True}, 5) == 0
     assert vacancies.count(2, {"a": True, "b": True}, 6 + JOINING_S) == 1
     assert vacancies.count(3, {"a": True, "b": True, "c": False}, 7 + JOINING_S) == -1
+
+
+def test_notice_is_free_and_losses_and_false_starts_are_limited():
+    restarts = Restarts(3)
+    assert [restarts.judge("a", code, 1).again for code in (0, FAILED_EXIT_CODE, *[75] * 5)] == [False] * 2 + [True] * 5
+    assert [restarts.judge("broken", 1, 1).again for _ in range(3)] == [True, True, False]
+    assert [restarts.judge("a", None, 1).again for _ in range(2)] == [True, False]
+
+
+def test_one_nodes_word_does_not_fail_a_job_that_trains_on():
+    results = Results(memory_s=10)
+    results.add(FAILED_EXIT_CODE, 0)
+    assert (results.of_job(2, 1), results.of_job(0, 1)) == (None, 1)
+    results.add(0, 100)
+    assert results.of_job(1, 100) == 0
+
+
+def test_only_attempts_that_save_nothing_new_count_against_a_requeue():
+    assert not is_going_nowhere(range(1000), 1000)
+    assert not is_going_nowhere([0, *[7] * (MAX_IDLE_ATTEMPTS - 1)], 7)
+    assert is_going_nowhere([0, *[7] * MAX_IDLE_ATTEMPTS], 7)
 
 
 def test_a_replacement_takes_its_predecessors_entry_and_a_failure_outweighs_a_success(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -227,7 +228,7 @@ class Launcher:
         self.interrupted, self._stop_signal = True, number
         many = self._spec.world_size > self._spec.ranks or not self._pool.ranks
         plan = "leaving the job, which is saved if it cannot go on" if many and preempting else "saving and stopping"
-        self._say(f"{number.name}: {plan}; Ctrl-C now stops at once")
+        self._say(f"{number.name}: {plan}" + "; Ctrl-C now stops at once" * (not preempting or sys.stderr.isatty()))
         self._pool.signal_ranks(signal.SIGCONT)  # A paused job could not save.
         self._link.send(StopRequest(reason, number * preempting))
         if (limit_s := self._spec.shutdown_timeout_s) is not None:

@@ -1,6 +1,7 @@
 """A task's place among those that a scheduler has started for one job."""
 
 import contextlib
+import itertools
 import math
 import os
 import random
@@ -59,7 +60,7 @@ class Berth:
 
     def check(self) -> None:
         if (code := self.book.result()) is not None:
-            say("the job has ended already")
+            say(f"{self.role} {self.index} is not needed, as the job has {'failed' if code else 'finished'}")
             raise SystemExit(code)
 
 
@@ -82,9 +83,14 @@ class SlurmStep:
         restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
         return cls(f"slurm-{job}.{step}", f"slurm-{job}.{step}-{restarts}", int(index), int(tasks))
 
-    def berth(self, run_dir: Path, host: str | None) -> Berth:
-        book = TaskBook(run_dir / "submissions" / self.name)
-        return Berth(book, WORKER, self.index, host or socket.gethostname(), self.tasks)
+    def berth(self, run_dir: Path | None, host: str | None) -> tuple[Berth, Path]:
+        """And the run directory. A task may run several jobs in turn, and each has its own."""
+        for turn in itertools.count(1):
+            suffix = f"-{turn}" * (turn > 1)
+            directory = (run_dir or Path("ttp-runs", self.run + suffix)).absolute()
+            if (book := TaskBook(directory / "submissions" / (self.name + suffix) / "tasks")).claim(self.index):
+                break
+        return Berth(book, WORKER, self.index, host or socket.gethostname(), self.tasks), directory
 
 
 def _free_port(preferred: int | None) -> int:

@@ -41,6 +41,9 @@ class Launch:
                 attempt.cancel()
                 await asyncio.wait([attempt])
                 self.berth.check()
+        if self.berth and begun.is_set():
+            with contextlib.suppress(UsageError):
+                self.berth.book.note_begun()
         return await attempt
 
     async def _attempt(self, spec: NodeSpec, begun: asyncio.Event) -> int | None:
@@ -78,9 +81,9 @@ class Launch:
         if launcher.released:
             say("this node has left the job, which goes on")
             return REQUEUE_EXIT_CODE if outcome.requeue else 1
-        if speaks:
-            show_outcome(outcome, spec.run_dir)
         code = REQUEUE_EXIT_CODE if self.berth and outcome.wants_nodes else exit_code(outcome)
+        if speaks:
+            show_outcome(outcome, spec.run_dir, advise=not (self.berth and code == REQUEUE_EXIT_CODE))
         if code == 1 and not launcher.interrupted and spec.restart_count < spec.max_restarts:
             return None
         if self.berth and code == REQUEUE_EXIT_CODE:

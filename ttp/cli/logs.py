@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from ttp.cli.terminal import reporting_errors
+from ttp.core.words import name_ranks
 from ttp.errors import UsageError
 from ttp.storage.run_dir import RunDir, read_traceback
 
@@ -47,8 +48,12 @@ def show_logs(
     chosen = [
         each for each in found if not (ranks or roles) or each[0] in roles or (each[0] == _RANK and each[1] in ranks)
     ]
+    if found and not chosen:
+        have = [name_ranks(numbers)] if (numbers := [index for role, index in found if role == _RANK]) else []
+        have += sorted({role for role, _ in found} - {_RANK})
+        raise UsageError(f"{directory} has no such log. Choose from {', '.join(have)}.")
     if not chosen:
-        raise UsageError(f"{directory} has no such logs. Check the run directory, or wait until the job has printed.")
+        raise UsageError(f"{directory} has no logs. Check the run directory, or wait until the job has printed.")
     for role, index in sorted(chosen, key=lambda each: (each[0] != _RANK, each)):
         lines = _lines(directory / f"{role}-{index}.log")
         for line in lines if tail is None else collections.deque(lines, tail):

@@ -167,17 +167,19 @@ def run(
     Under srun, those are found by themselves.
     """
     context = click.get_current_context()
+    program = _program(script, arguments, module=module, no_python=no_python)
     berth, step = context.find_object(Berth), None
     if not (berth or standalone or controller or rdzv_endpoint or _is_given("master_addr")):
         step = SlurmStep.find() if nnodes != (1, 1) or not _is_given("nnodes") else None
     if step and step.tasks > 1:
         nnodes = nnodes if _is_given("nnodes") else (step.tasks, step.tasks)
-        run_dir = run_dir or Path("ttp-runs", step.run)
         if step.tasks < nnodes[0]:
             raise click.UsageError(
                 f"srun has started {step.tasks} tasks, and --nnodes is {nnodes[0]}. Make them agree."
             )
-    program = _program(script, arguments, module=module, no_python=no_python)
+        with reporting_errors():
+            berth, run_dir = step.berth(run_dir, addresses.chosen(local_addr, interface))
+            berth.enter()
     if controller and not run_dir:
         raise click.UsageError("--controller needs that controller's credentials. Give its --run-dir too.")
     given = [name for name, value in (settings | {"config": config, "max_restarts": max_restarts}).items() if value]
@@ -195,9 +197,6 @@ def run(
         )
     with reporting_errors():
         endpoint = "" if standalone or not run_dir else rdzv_endpoint
-        if step and run_dir and step.tasks > 1:
-            berth = step.berth(run_dir.absolute(), addresses.chosen(local_addr, interface))
-            berth.enter()
         if berth:
             meeting = Meeting.at(berth, nnodes, rdzv_conf["join_timeout"])
             # In the scheduler's order, which follows the network's. Later ones take whichever place is free.

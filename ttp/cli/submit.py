@@ -11,6 +11,7 @@ from ttp.cli.run import check_flags, run
 from ttp.cli.submitted import cancel, follow, logs, status, wait_for
 from ttp.cli.terminal import reporting_errors, say
 from ttp.errors import UsageError
+from ttp.storage.run_dir import RunDir
 
 if TYPE_CHECKING:
     from ttp.submit.scheduler import Scheduler
@@ -46,9 +47,9 @@ _COMMON = [
     _option("--cpus", "N", "For each node.", "one for each rank"),
     _option("--memory", "SIZE", "For each node, such as 64G.", "the scheduler's"),
     _option("--gpus", "N", "For each node.", "0"),
-    _option("--queue", "NAME", "Slurm's partition, Kueue's queue, or a custom resource of Ray's nodes."),
+    _option("--queue --partition", "NAME", "Slurm's partition, Kueue's queue, or a custom resource of Ray's nodes."),
     _option("--python", "PATH", "The nodes' interpreter, which has ttp installed."),
-    _option("--image", "IMAGE", "A container image that has."),
+    _option("--image", "IMAGE", "A container image with ttp and PyTorch."),
     _option("--workdir", "DIR", "Where the script runs."),
     _option("--backend", "NAME", "For the ranks' communication.", "gloo"),
     _option("--interface", "NAME", "The network interface for it."),
@@ -99,6 +100,8 @@ def _add(kind: str) -> None:
             if dry_run:
                 click.echo(scheduler.show(), nl=False)
                 return
+            if (run_dir := RunDir(Path(scheduler.job.run_dir))).is_in_use():
+                raise UsageError(f"a job still runs in {run_dir.path}. Stop it, or give another --run-dir.")
             click.echo(job_id := scheduler.submit())
             try:
                 receipts.keep(kind, job_id, scheduler)
@@ -123,7 +126,7 @@ def _prepare(kind: str, file: Path | None, flags: Mapping[str, Any]) -> "Schedul
     config = Path(str(values.pop("config"))) if "config" in values else None
     py_files = [Path(name) for text in values.pop("py_files") for name in _names(text)]
     if scheduler.shares_files:
-        values.setdefault("run_dir", f"ttp-runs/{values.get('name', 'job')}-{token}")
+        values.setdefault("run_dir", f"ttp-runs/{values.get('name') or reading.name_of(values)}-{token}")
     job = scheduler.complete(reading.describe(values | {"run_flags": run_flags}))
     check_flags(job.run_flags, config, job.nnodes * job.nproc_per_node)
     named, script = ({CONFIG: config} if config else {}), Path(job.script)

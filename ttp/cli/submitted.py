@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -13,7 +14,7 @@ from ttp.cli.terminal import printable, reporting_errors, say
 from ttp.errors import TtpError, UsageError
 
 if TYPE_CHECKING:
-    from ttp.submit.scheduler import Scheduler
+    from ttp.submit.scheduler import Scheduler, State
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.5, 10
 _OUTAGE_S = 1800  # of the scheduler, that following outlasts
@@ -29,6 +30,12 @@ def _find(job_id: str) -> "Scheduler":
     return receipts.find(job_id)
 
 
+def _state(scheduler: "Scheduler", job_id: str) -> "State":
+    from ttp.submit import receipts
+
+    return receipts.state_of(job_id, scheduler)
+
+
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_job_id
@@ -38,7 +45,7 @@ def status(job_id: str, as_json: bool) -> None:
 
     with reporting_errors():
         scheduler = _find(job_id)
-        state, run_dir, training = scheduler.state(job_id), scheduler.job.run_dir, None
+        state, run_dir, training = _state(scheduler, job_id), scheduler.job.run_dir, None
     if state.word == "running" and scheduler.bundle.home.exists():
         with contextlib.suppress(TtpError, TimeoutError), Engine(run_dir, timeout=5) as engine:
             training = engine.status(ranks=False)
@@ -63,10 +70,14 @@ def follow(job_id: str) -> None:
 @_job_id
 def cancel(job_id: str) -> None:
     """End the job, which saves a checkpoint first."""
+    from ttp.submit import receipts
+
     with reporting_errors():
         scheduler = _find(job_id)
-        state = scheduler.state(job_id)
+        state = _state(scheduler, job_id)
         scheduler.cancel(job_id)
+    if not state.ended:
+        receipts.note_ending(job_id, replace(state, word="cancelled", detail=""))
     click.echo(f"{job_id} had ended already" if state.ended else f"{job_id} is being cancelled")
 
 
@@ -90,13 +101,15 @@ def wait_for(scheduler: "Scheduler", job_id: str) -> NoReturn:
     try:
         while True:
             try:
-                state, news, failing_s = scheduler.state(job_id), next(output), None
+                state, news, failing_s = _state(scheduler, job_id), next(output, None), None
+                if news is None:  # It has failed before.
+                    news = next(output := scheduler.output(job_id))
             except UsageError:
                 raise
             except TtpError as error:
                 if not failing_s:
                     say(f"{error}; trying again")
-                output, failing_s = scheduler.output(job_id), failing_s or time.monotonic()
+                failing_s = failing_s or time.monotonic()
                 if time.monotonic() - failing_s > _OUTAGE_S:
                     say(f"the scheduler has not answered for {_OUTAGE_S} s, so the job's result is not known")
                     raise SystemExit(_LOST_EXIT_CODE) from None

@@ -37,9 +37,9 @@ _MAX_LISTED = 1024  # workers, as a variable's size is limited
 @click.option("--attempt", type=int, default=0)
 @click.option("--host", envvar="TTP_TASK_HOST")
 def task(directory: Path, role: str, index: int, attempt: int, host: str | None) -> None:
-    """Exits with the job's result, or with a code that asks for another task in its place."""
+    """Exits as `ttp.submit.endings` has it."""
     from ttp.submit.bundle import JOB, Bundle
-    from ttp.submit.scheduler import RETRY_EXIT_CODE
+    from ttp.submit.endings import FAILED_EXIT_CODE, RETRY_EXIT_CODE
 
     with reporting_errors():
         bundle = Bundle.parse((directory / JOB).read_text())
@@ -60,16 +60,15 @@ def task(directory: Path, role: str, index: int, attempt: int, host: str | None)
     except (TtpError, click.ClickException) as error:
         say(error.format_message() if isinstance(error, click.ClickException) else str(error), level="error")
         code = getattr(error, "exit_code", 2 if isinstance(error, UsageError) else 1)
-    except Exception:  # Python's own status would pass for the job's result.
+    except Exception:
         traceback.print_exc()
         code = 1
-    # It is this node's own trouble if the job runs elsewhere. A side role that cannot start would hold up the start.
-    if code == 2 and book.result() is None and not RunDir(Path(bundle.job.run_dir)).is_led():
+    # Before the job has begun, a failure is most likely a mistake in it. Later it is this node's own trouble.
+    if code not in (0, REQUEUE_EXIT_CODE) and book.result() is None and not book.has_begun():
         with contextlib.suppress(UsageError):
             book.conclude(code)
-        sys.exit(code)
     if (result := book.result()) is not None:
-        sys.exit(result * (role == WORKER))
+        sys.exit(FAILED_EXIT_CODE if result and role == WORKER else 0)
     sys.exit(code if code in (0, REQUEUE_EXIT_CODE) else RETRY_EXIT_CODE)
 
 
@@ -83,6 +82,7 @@ def _run(bundle: "Bundle", directory: Path, berth: Berth) -> int:
     berth = replace(berth, host=berth.host or socket.gethostname())
     files = bundle.unpack(directory)
     flags = [f"--run-dir={job.run_dir}", f"--nnodes={job.nnodes}", f"--nproc-per-node={job.nproc_per_node}"]
+    flags += [f"--rdzv-id={bundle.name}"]  # or it might join another job in the same run directory
     flags += [f"--config={files / CONFIG}"] * (files / CONFIG).exists()
     script = str(files / job.script) if bundle.script_is_shipped else job.script
     try:

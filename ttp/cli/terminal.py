@@ -64,7 +64,7 @@ def show_logs() -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
-def show_outcome(outcome: Outcome, run_dir: Path) -> None:
+def show_outcome(outcome: Outcome, run_dir: Path, *, advise: bool = True) -> None:
     saved = checkpoints.last_published(RunDir(run_dir).checkpoints)
     if outcome.failure:
         if not as_json():
@@ -76,7 +76,7 @@ def show_outcome(outcome: Outcome, run_dir: Path) -> None:
         say(describe(summary), summary=dataclasses.asdict(summary) | {"goodput": summary.goodput})
     if saved:
         say(f"the newest checkpoint is {saved}", checkpoint=str(saved))
-    if saved and (outcome.failure or outcome.stopped):
+    if advise and saved and (outcome.failure or outcome.stopped):
         say(f"to resume, run again with --run-dir {run_dir}")
 
 

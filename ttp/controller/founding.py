@@ -72,6 +72,9 @@ class Founding:
             if not self._doubt_until_s or any(map(self._is_survivor, waiting)) or self._run_dir.is_led():
                 self._doubt_until_s = now_s + self._settings.silence_timeout
             self._doubt_until_s = max(self._doubt_until_s, council.warned_s + self._settings.silence_timeout)
+            # A job that had a leader may only be out of reach, until it has removed its mark.
+            if council.knows_of_leader and (mark := Mark.read(self.shared)) and mark.run == self._earlier.run:
+                return
             if now_s < self._doubt_until_s or all(hello.run for hello in waiting):
                 return
         if self._settled or not (size := self._world_size(waiting, now_s)):

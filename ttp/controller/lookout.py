@@ -17,7 +17,7 @@ from ttp.storage import overviews
 from ttp.storage.run_dir import RunDir
 from ttp.wire.gate import Gate
 
-_RECORD_S = 30
+_RECORD_S, _NEWS_S = 30, 2
 _PATIENCE_S = 5
 _SHARE = 0.05  # of the controller's time that onlookers can take
 
@@ -64,9 +64,14 @@ class Lookout:
             self._writer.submit(overviews.write, self._run_dir, found)
 
     async def _keep_record(self) -> None:
+        recorded: object = None
         while True:
-            await asyncio.sleep(_RECORD_S)
-            self._record()
+            await asyncio.sleep(_NEWS_S)
+            tally = self._seat.job.state.tally if self._seat.job else None
+            news = tally and (tally.began_s, tally.incidents, time.monotonic() // _RECORD_S)
+            if news != recorded:
+                recorded = news
+                self._record()
 
     def _survey(self) -> overview.Overview | None:
         seat = self._seat

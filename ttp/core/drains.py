@@ -36,7 +36,7 @@ class Drains:
             raise Refused(f"the job already goes without {name_ranks(absent)}. Name ranks that are training.")
         if state.differing:
             raise Refused("the ranks' weights differ, so a drained rank's own would be lost.")
-        if shrink and (obstacle := self.known_obstacle(len(ranks))):
+        if shrink and (obstacle := self._known_obstacle(len(ranks))):
             raise Refused(f"the job cannot shrink, as {obstacle}.")
         move = Move(f"drain of {name_ranks(ranks)}{reason}", frozenset(ranks), shrink)
         incarnations = {rank: state.members[rank].incarnation for rank in ranks}
@@ -70,7 +70,7 @@ class Drains:
             if not self._finish(drain):
                 self._fail(drain, reason.rstrip("."))
 
-    def known_obstacle(self, leaving: int) -> str:
+    def _known_obstacle(self, leaving: int) -> str:
         """Others show only once the ranks have stopped."""
         state = self._state
         if SHRINK.name not in state.policy.strategies:
@@ -128,6 +128,7 @@ class Drains:
         self._drains.remove(drain)
         for rank in drain.incarnations.keys() & state.understudies.keys():
             state.dismiss_understudy(rank)
-        state.notify(text)
+        if not state.ended:
+            state.notify(text)
         if drain.ticket is not None:
             state.refuse(drain.ticket, f"{text}.")

@@ -262,7 +262,10 @@ class Recovery:
         self._enter(PROOF)
 
     def end_in_set_up(self, outcome: Outcome) -> None:
-        self.incident.give_up(outcome.failure)
+        if outcome.wants_nodes:
+            self.incident.dead_end = outcome.failure
+        else:
+            self.incident.give_up(outcome.failure)
         self._end(NoPlan("training had not begun"), outcome.traceback)
 
     def _ladder(self) -> Ladder:

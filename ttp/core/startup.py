@@ -51,7 +51,9 @@ class Startup:
         state, limit_s = self._state, self._state.policy.replacement_timeout_s
         self._housed_s = self._housed_s if state.nodes.stranded else state.now_s
         if state.now_s - self._housed_s >= limit_s:
-            self.outcome = Outcome(f"no node came for {name_ranks(state.nodes.stranded)} within {limit_s:g} s")
+            self.outcome = Outcome(
+                f"no node came for {name_ranks(state.nodes.stranded)} within {limit_s:g} s", wants_nodes=True
+            )
 
     def on_hello(self) -> None:
         self._counts[Status.JOINED] += 1
@@ -101,11 +103,11 @@ class Startup:
             return
         # Before a process has joined, a failing status is the script's own error.
         accident = joined or (self._counts[Status.JOINED] and (lost.exit_code or -1) < 0)
-        if member.node in state.nodes.away and lost.exit_code is None:
+        if with_node := member.node in state.nodes.away and lost.exit_code is None:
             owner = state.nodes.owners[lost.rank // state.nodes.ranks_each]
             accident = accident or owner != member.node or bool(state.nodes.spare(state.members, state.now_s))
         if not accident or not {REPLACE.name, SHRINK.name} & set(state.policy.strategies):
-            self.outcome = Outcome(f"rank {lost.rank} {lost.cause}", lost.stack)
+            self.outcome = Outcome(f"rank {lost.rank} {lost.cause}", lost.stack, wants_nodes=with_node)
             return
         recovery = self._recover()
         recovery.await_set_up()

@@ -15,7 +15,7 @@ from ttp.errors import Taken, UsageError
 from ttp.storage.journal import Mark
 
 INCIDENT_FORMAT = 1
-_LEADER_LOCK = "leader.lock"
+_LEADER_LOCK, _HOLDER_LOCK = "leader.lock", "controller.lock"
 
 
 def read_traceback(error_file: Path) -> str:
@@ -76,7 +76,7 @@ class RunDir:
     def hold(self) -> Iterator[None]:
         """Keeps other controllers out. The kernel lets go when the process ends, however it ends."""
         self.create()
-        with (self.path / "controller.lock").open("a") as lock:
+        with (self.path / _HOLDER_LOCK).open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -94,8 +94,14 @@ class RunDir:
             yield
 
     def is_led(self) -> bool:
+        return self._is_locked(_LEADER_LOCK)
+
+    def is_in_use(self) -> bool:
+        return self.is_led() or (self.holder.exists() and self._is_locked(_HOLDER_LOCK))
+
+    def _is_locked(self, name: str) -> bool:
         try:
-            with (self.path / _LEADER_LOCK).open("r+") as lock:
+            with (self.path / name).open("r+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)

@@ -14,7 +14,7 @@ from ttp.errors import UsageError
 
 WORKER = "worker"
 _ENTRY = re.compile(r"(?P<role>[^.@]+)\.(?P<index>[0-9]+)@(?P<address>.+)")
-_RESULT, _AGAIN = "result-", "again"
+_RESULT, _FIRST_STEP, _AGAIN, _BEGUN = "result-", "first-step-", "again", "begun"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,25 @@ class TaskBook:
         """A failure outweighs a success, as one rank may yet fail while it exits."""
         names = self._names()  # NFS would remember that a file was missing.
         return next((code for code in (2, 1, 0) if f"{_RESULT}{code}" in names), None)
+
+    def claim(self, index: int) -> bool:
+        """False if the task with this index has used the book before."""
+        fresh = (name := f"claimed-{index}") not in self._names()
+        self._note(name)
+        return fresh
+
+    def note_begun(self) -> None:
+        """The nodes have all met. The note is for this book and those beside it."""
+        TaskBook(self.path.parent)._note(_BEGUN)
+
+    def has_begun(self) -> bool:
+        return _BEGUN in TaskBook(self.path.parent)._names()
+
+    def note_first_step(self, step: int) -> None:
+        self._note(f"{_FIRST_STEP}{step}")
+
+    def first_step(self) -> int | None:
+        return next((int(n.removeprefix(_FIRST_STEP)) for n in self._names() if n.startswith(_FIRST_STEP)), None)
 
     def ask_to_run_again(self) -> None:
         self._note(_AGAIN)

@@ -23,7 +23,7 @@ from ttp.submit.description import Description
 JOB, ARCHIVE = "job.json", "files.zip"
 CONFIG = "ttp-config.toml"  # in the archive
 FORMAT = 1
-MAX_BYTES = 256 << 20
+MAX_BYTES = 96 << 20  # Ray takes 100 MiB
 _Member = tuple[str, int, Callable[[], bytes]]  # name, size and reader
 
 

@@ -30,6 +30,15 @@ def _memory(value: object) -> object:
     return f"{math.ceil(float(match[1]) * 1024 ** 'MGT'.index(match[2].upper()))}M"
 
 
+def _time_limit(value: object) -> object:
+    """Slurm's [DAYS-]HH:MM:SS too. A bare number is minutes to Slurm, and seconds elsewhere in ttp."""
+    if match := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-9]{2}):([0-9]{2})", str(value)):
+        return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    if isinstance(value, int) or str(value).isdecimal():
+        raise ValueError("give it a unit, such as 30m or 12h")
+    return value
+
+
 def _words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -90,7 +99,7 @@ class Description(Resources):
     side_roles: dict[RoleName, Role] = {}
     run_flags: tuple[Text, ...] = ()  # for `ttp run`
     # For one scheduler alone:
-    time: Seconds | None = None
+    time: Annotated[Seconds, BeforeValidator(_time_limit)] | None = None
     sbatch_option: tuple[Annotated[str, _shaped(r"--[a-z-]+(=[^\x00]*)?", "write it as --account=lab")], ...] = ()
     namespace: Line | None = None
     context: Line | None = None

@@ -13,12 +13,11 @@ from ttp.errors import TtpError, UsageError
 from ttp.storage.task_book import WORKER
 from ttp.submit import manifests
 from ttp.submit.description import Description
-from ttp.submit.scheduler import Scheduler, State, call
+from ttp.submit.scheduler import PATIENT_START, Scheduler, State, call
 
 _MAX_SECRET = 1 << 20
 _FOLLOWED = 8  # indexes of each role whose output is shown
 _ERRAND_S = 600
-_JOIN_FLAG = "--rdzv-conf=join_timeout=3600"  # Pods start one by one, and each may need a new node and the image.
 
 
 class _Dumper(yaml.SafeDumper):
@@ -44,7 +43,7 @@ class Kubernetes(Scheduler):
                 f"{job.run_dir} is on no volume, so its checkpoints would go with the pods. Give --volume CLAIM:/PATH "
                 "for a ReadWriteMany claim, and a --run-dir under that path."
             )
-        return job.model_copy(update={"run_flags": (_JOIN_FLAG, *job.run_flags)})
+        return job.model_copy(update={"run_flags": (PATIENT_START, *job.run_flags)})
 
     def show(self) -> str:
         if (size := len(self.bundle.archive) + len(self.bundle.text())) > _MAX_SECRET:
@@ -69,7 +68,7 @@ class Kubernetes(Scheduler):
     def state(self, job_id: str) -> State:
         text = self._kubectl("get", f"job/{job_id}-{WORKER}", "--ignore-not-found", "--output=json")
         if not text:
-            return State("cancelled", "its Job has been deleted")
+            return State("cancelled", "its Job has been deleted", guessed=True)
         status = json.loads(text).get("status", {})
         holds = {
             each["type"]: each.get("message", "") for each in status.get("conditions", ()) if each["status"] == "True"
@@ -77,8 +76,10 @@ class Kubernetes(Scheduler):
         if "Complete" in holds or "Failed" in holds:
             return State("failed", holds["Failed"]) if "Failed" in holds else State("finished")
         ready = status.get("ready", 0)
+        if not ready and (status.get("succeeded") or "FailureTarget" in holds):  # A pod on a dead node never ends.
+            return State("failed", holds["FailureTarget"]) if "FailureTarget" in holds else State("finished")
         detail = "suspended" if "Suspended" in holds else f"{ready} of {self.job.workers} pods are up"
-        return State("running" if ready or status.get("succeeded") else "pending", detail)
+        return State("running" if ready else "pending", detail)
 
     def cancel(self, job_id: str) -> None:
         self._kubectl("delete", "jobs,services,secrets", f"--selector={manifests.LABEL}={job_id}", "--wait=false")

@@ -9,6 +9,7 @@ from ttp.core.messages import REQUEUE_EXIT_CODE
 from ttp.storage.task_book import WORKER
 from ttp.submit.bundle import ARCHIVE, JOB, Bundle
 from ttp.submit.description import Resources
+from ttp.submit.endings import FAILED_EXIT_CODE
 from ttp.submit.scheduler import task_command
 
 LABEL = "app.kubernetes.io/instance"
@@ -71,13 +72,14 @@ def _job(bundle: Bundle, role: str, count: int, resources: Resources) -> Manifes
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [REQUEUE_EXIT_CODE]}},
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}},
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [FAILED_EXIT_CODE]}},
     ]
     manifest["spec"] = {
         "completionMode": "Indexed",
         "completions": count,
         "parallelism": count,
-        "backoffLimit": job.max_replacements,
+        "backoffLimitPerIndex": job.max_replacements,  # so that the delay grows only with one pod's own failures
+        "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": rules},
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }

@@ -1,12 +1,15 @@
 """Ray, through its Jobs API. The job's entry point is `ray_driver`."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import math
 import os
+import queue
 import shlex
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +21,6 @@ from ttp.submit.scheduler import Scheduler, State
 
 _WORDS = {"PENDING": "pending", "RUNNING": "running", "SUCCEEDED": "finished", "STOPPED": "cancelled"}
 _ERRAND_S = 600
-_MARK = "--- ttp ---"
 
 
 class Ray(Scheduler):
@@ -31,6 +33,8 @@ class Ray(Scheduler):
         if not os.path.isabs(job.run_dir):
             raise UsageError(f"{job.run_dir} means nothing on Ray's nodes. Give --run-dir an absolute, shared path.")
         address = job.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+        if address and address != "auto" and "://" not in address:
+            raise UsageError(f"{address} is no URL. Give --address that of Ray's dashboard, as in http://head:8265.")
         return job.model_copy(
             update={"address": address or "http://127.0.0.1:8265", "workdir": job.workdir or job.run_dir}
         )
@@ -54,7 +58,20 @@ class Ray(Scheduler):
             client.stop_job(job_id)
 
     def output(self, job_id: str) -> Iterator[str]:
-        position = 0
+        pieces: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+        async def tail(client: Any) -> None:
+            with contextlib.suppress(Exception):  # The whole log is then fetched each time.
+                async for piece in client.tail_job_logs(job_id):
+                    pieces.put(piece)
+
+        with self._client() as client:
+            (tailing := threading.Thread(target=asyncio.run, args=(tail(client),), daemon=True)).start()
+        position, held = 0, ""
+        while tailing.is_alive() and not self.state(job_id).ended:
+            text, newline, held = (held + "".join(pieces.get() for _ in range(pieces.qsize()))).rpartition("\n")
+            position += len(text + newline)
+            yield text + newline
         while True:
             with self._client() as client:
                 news = "".join(client.get_job_logs(job_id)[position:].rpartition("\n")[:2])
@@ -64,20 +81,22 @@ class Ray(Scheduler):
     def run_near_files(self, arguments: Sequence[str]) -> str:
         command = shlex.join([self.job.python or "python", "-P", "-m", "ttp", *arguments])
         with self._client() as client:
-            errand = client.submit_job(entrypoint=f"echo {_MARK} && exec {command}", entrypoint_num_cpus=0.01)
+            errand = client.submit_job(entrypoint=f"exec {command}", entrypoint_num_cpus=0.01)
             try:
                 deadline_s = time.monotonic() + _ERRAND_S
                 while not (state := self.state(errand)).ended and time.monotonic() < deadline_s:
                     time.sleep(0.5)
-                text = str(client.get_job_logs(errand)).partition(f"\n{_MARK}\n")[2]
+                text = str(client.get_job_logs(errand))
             finally:
                 client.delete_job(errand) if self.state(errand).ended else client.stop_job(errand)
         if state.word != "finished":
             raise TtpError(f"the job that was to read the run directory is {state.word}: {text.strip()}")
-        return text
+        # Ray writes lines of its own into the same log.
+        return "".join(f"{line}\n" for line in text.split("\n") if line.startswith(("[", "{")))
 
     def _request(self, directory: str) -> dict[str, Any]:
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(self.job.grace)), "RAY_DEDUP_LOGS": "0"}
+        variables["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
         return {
             "submission_id": self.bundle.name,
             "entrypoint": "exec python -P -m ttp.submit.ray_driver",

@@ -16,6 +16,12 @@ from ttp.submit.description import Description, Role
 _TABLES = ("env", "node_selector")
 _LISTS = ("py_files", "sbatch_option", "volume", "secret", "inject", "rank_env")
 _LOCAL_PATHS = ("script", "config", "py_files")
+_REMEDIES = {
+    "int_parsing": "give a whole number",
+    "float_parsing": "give seconds, or a time such as 90s, 10m or 12h",
+    "tuple_type": 'give a list, as in ["--lr", "0.1"]',
+    "string_type": "give text, in quotes",
+}
 
 
 def merge(file: Path | None, flags: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
@@ -23,7 +29,7 @@ def merge(file: Path | None, flags: Mapping[str, Any], known: Iterable[str]) -> 
     values = read_toml(file, "--file") if file else {}
     for name in values.keys() - {*known}:
         close = difflib.get_close_matches(name, sorted(known), n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "The keys are the flags of `ttp submit SCHEDULER --help`."
+        remedy = f"Did you mean {close[0]}?" if close else "The keys are the flags that describe a job."
         raise UsageError(f"{file} has the unknown key {name}. {remedy}")
     for name in (*_TABLES, "side_roles"):
         if not isinstance(values.setdefault(name, {}), dict):
@@ -48,11 +54,15 @@ def merge(file: Path | None, flags: Mapping[str, Any], known: Iterable[str]) -> 
 def describe(values: dict[str, Any]) -> Description:
     if "script" not in values:
         raise UsageError("no script was named. Give it after the flags, or as script in the job file.")
-    stem = re.sub(r"[^a-z0-9]+", "-", Path(str(values["script"])).stem.lower())[:30].lstrip("0123456789-").rstrip("-")
     try:
-        return Description.model_validate({"name": stem or "ttp", "nproc_per_node": values.get("gpus") or 1} | values)
+        return Description.model_validate({"name": name_of(values), "nproc_per_node": values.get("gpus") or 1} | values)
     except pydantic.ValidationError as error:
         raise UsageError(" ".join(map(_explain, error.errors()))) from None
+
+
+def name_of(values: Mapping[str, Any]) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", Path(str(values.get("script", ""))).stem.lower())
+    return stem[:30].lstrip("0123456789-").rstrip("-") or "ttp"
 
 
 def _locate(values: dict[str, Any], directory: Path) -> None:
@@ -81,7 +91,10 @@ def _side_role(text: str) -> tuple[str, dict[str, str]]:
 
 
 def _explain(problem: Any) -> str:
-    place, reason = [str(each) for each in problem["loc"] if each != "[key]"], problem["msg"]
+    place, reason = (
+        [str(each) for each in problem["loc"] if each != "[key]" and not isinstance(each, int)],
+        _REMEDIES.get(problem["type"], problem["msg"]),
+    )
     name, reason = ".".join(place), reason.removeprefix("Value error, ")
     if not place:
         return f"{reason}."

@@ -9,13 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ttp.core.messages import REQUEUE_EXIT_CODE
 from ttp.errors import TtpError, UsageError
 from ttp.submit.bundle import Bundle
 from ttp.submit.description import Description
 
-RETRY_EXIT_CODE = 3  # of a task that has failed by itself, while the job may go on
-FINAL_EXIT_CODES = (0, 1, 2)
+# Pods, or a side role's own job, start when there is room for them, which may take a new node and an image.
+PATIENT_START = "--rdzv-conf=join_timeout=3600"
 _COMMAND_S = 120
 
 
@@ -23,6 +22,7 @@ _COMMAND_S = 120
 class State:
     word: Literal["pending", "running", "finished", "failed", "cancelled"]
     detail: str = ""
+    guessed: bool = False  # The scheduler no longer knows the job.
 
     @property
     def ended(self) -> bool:
@@ -60,26 +60,12 @@ class Scheduler(abc.ABC):
         """Each item is what the tasks have printed since the last. It never ends, and never waits."""
 
     def run_near_files(self, arguments: Sequence[str]) -> str:
-        """The output of a ttp command, run where the run directory can be read."""
+        """The output of `ttp logs`, run where the run directory can be read."""
         raise UsageError(f"{self.job.run_dir} is gone, or is not mounted here. Try on a node of the cluster.")
 
 
 def task_command(python: str, directory: str, role: str) -> list[str]:
     return [python, "-P", "-m", "ttp", "task", directory, role]
-
-
-class Restarts:
-    """Which tasks to start again. Being preempted costs a task nothing."""
-
-    def __init__(self, limit: int) -> None:
-        self.left = limit
-
-    def allow(self, code: int | None) -> bool:
-        """`code` is None for a task that was lost with its node."""
-        if code == REQUEUE_EXIT_CODE or code in FINAL_EXIT_CODES:
-            return code == REQUEUE_EXIT_CODE
-        allowed, self.left = self.left > 0, max(0, self.left - 1)
-        return allowed
 
 
 def say(text: str) -> None:

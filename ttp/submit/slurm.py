@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ttp.errors import TtpError, UsageError
-from ttp.storage.run_dir import RunDir
 from ttp.submit.description import Description, Resources
-from ttp.submit.scheduler import Scheduler, State, call, task_command
+from ttp.submit.scheduler import PATIENT_START, Scheduler, State, call, task_command
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
-_LIVE = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT")
+LIVE = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT")
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_OWN_OPTIONS = ("--array", "--job-name", "--nodes", "--ntasks", "--ntasks-per-node", "--output", "--signal", "--wrap")
 _MAX_GRACE_S = 65_535
 _SIGNAL_SLACK_S = 60  # by which Slurm may be early
 
@@ -30,6 +30,8 @@ class Slurm(Scheduler):
                 f"the job would be saved and requeued before it had trained. Give a --time over "
                 f"{2 * _SIGNAL_SLACK_S} s longer than --grace, which is {job.grace:g} s."
             )
+        if own := {option.partition("=")[0] for option in job.sbatch_option}.intersection(_OWN_OPTIONS):
+            raise UsageError(f"ttp sets sbatch's {min(own)} itself. Leave it out, and use the flags of ttp submit.")
         if "\\" in job.run_dir:
             raise UsageError("Slurm cannot write its output to a path with a backslash. Give another --run-dir.")
         if job.python and not job.image and not shutil.which(job.python):
@@ -40,14 +42,15 @@ class Slurm(Scheduler):
             else os.path.abspath(shutil.which(job.python or "") or sys.executable)
         )
         paths = {"run_dir": os.path.abspath(job.run_dir), "workdir": os.path.abspath(job.workdir or ".")}
-        return job.model_copy(update=paths | {"python": python})
+        patience = [PATIENT_START] * any(role.asks_for_any for role in job.side_roles.values())
+        return job.model_copy(update=paths | {"python": python, "run_flags": (*patience, *job.run_flags)})
 
     def show(self) -> str:
         return self.bundle.as_comment() + " \\\n  ".join(map(shlex.quote, self._submission())) + "\n"
 
     def submit(self) -> str:
+        fresh = not os.path.exists(self.job.run_dir)
         try:
-            RunDir(Path(self.job.run_dir)).logs.mkdir(parents=True, exist_ok=True)
             self.bundle.home.mkdir(mode=0o700, parents=True)
             self.bundle.write(self.bundle.home)
         except OSError as error:
@@ -55,20 +58,22 @@ class Slurm(Scheduler):
         try:
             return sbatch(self._submission())
         except TtpError:
-            shutil.rmtree(self.bundle.home, ignore_errors=True)
+            shutil.rmtree(self.job.run_dir if fresh else self.bundle.home, ignore_errors=True)
             raise
 
     def state(self, job_id: str) -> State:
         word, reason = queued(job_id, "%T %r").partition(" ")[::2]
         if word in WAITING:
             return State("pending", reason * (reason != "None"))
-        if word in _LIVE:
+        if word in LIVE:
             return State("running", word.lower() * (word != "RUNNING"))
         # Slurm forgets a job after some minutes, and a deputy can end one only by cancelling it.
         attempt = max((int(path.name.removeprefix("tasks-")) for path in self.bundle.home.glob("tasks-*")), default=0)
         if (code := self.bundle.book(attempt).result()) is not None:
             return State("failed" if code else "finished")
-        return State("cancelled" if word in ("CANCELLED", "") else "failed", word.lower() or "it left no result")
+        if not word:
+            return State("failed", "Slurm has forgotten it, and it left no result", guessed=True)
+        return State("cancelled") if word == "CANCELLED" else State("failed", word.lower() * (word != "FAILED"))
 
     def cancel(self, job_id: str) -> None:
         call(["scancel", "--quiet", job_id])
@@ -109,9 +114,9 @@ class Slurm(Scheduler):
             "output": self._output("%j"),
         }
         return [
-            *("sbatch", "--parsable", *options, "--ntasks-per-node=1", "--open-mode=append"),
+            *("sbatch", "--parsable", "--ntasks-per-node=1", "--open-mode=append"),
             *(f"--{name}={value}" for name, value in settings.items() if value),
-            *(*job.sbatch_option, f"--wrap=exec {shlex.join(command)}"),
+            *(*job.sbatch_option, *options, f"--wrap=exec {shlex.join(command)}"),
         ]
 
     def step(self, name: str, nodes: int, cpus: int | None, *options: str) -> list[str]:
