@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import importlib.util
+import json
 import os
 import resource
 import statistics
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
@@ -57,6 +59,30 @@ async def until(condition: Callable[[], object], what: str) -> None:
         await asyncio.sleep(0.05)
 
 
+async def look_on(run_dir: RunDir, seconds: float) -> dict:
+    """As an open status page and Prometheus do."""
+    addresses, end = json.loads(run_dir.holder.read_text()), time.monotonic() + seconds
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def fetch(url: str) -> float:
+        began = time.monotonic()
+        opener.open(url).read()
+        return time.monotonic() - began
+
+    async def keep_fetching(url: str, every_s: float) -> float:
+        times = []
+        while not times or time.monotonic() < end:
+            times.append(await asyncio.to_thread(fetch, url))
+            await asyncio.sleep(min(every_s, end - time.monotonic()))
+        return statistics.median(times)
+
+    looks = (
+        keep_fetching(f"http://{addresses['page']}/", 2),
+        keep_fetching(f"http://{addresses['metrics']}/metrics", 15),
+    )
+    return dict(zip(("page_s", "scrape_s"), await asyncio.gather(*looks), strict=True))
+
+
 async def drive(run_dir: RunDir, controller: psutil.Process, size: int, each: int, hold_s: float, repeats: int) -> dict:
     await until(run_dir.live_address, "the controller")
     gc.disable()
@@ -72,7 +98,7 @@ async def drive(run_dir: RunDir, controller: psutil.Process, size: int, each: in
     await asyncio.sleep(2)
     own = psutil.Process()
     controller.cpu_percent(), own.cpu_percent()
-    await asyncio.sleep(hold_s)
+    result |= await look_on(run_dir, hold_s)
     result["core"], result["stand_ins_core"] = controller.cpu_percent(), own.cpu_percent()
     result["false_faults"] = len(run_dir.read_incidents()[0]) + crowd.stopped + crowd.broken
     recoveries = []
