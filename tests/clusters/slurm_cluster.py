@@ -75,6 +75,14 @@ class Slurm:
         kill_all([*self._daemons[node].family(), *self.processes(node)])
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=dead")
 
+    def wait_for_deputy(self):
+        def started():
+            others = (each for node in NODES[1:] for each in self.processes(node))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return any("ttp.submit.slurm_keeper" in each.cmdline() for each in others)
+
+        poll(started, "the keeper's deputy")
+
     def start_when_requeued(self, job):
         """Slurm would hold it for two minutes."""
         poll(lambda: self.run("squeue", "-h", "-j", job, "-o", "%T") == "PENDING", "the requeue")

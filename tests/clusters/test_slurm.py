@@ -81,6 +81,7 @@ def test_the_job_outlives_the_node_with_its_batch_script(slurm, place, digest):
     job = place.submit("slurm", *place.training("--spare-nodes=1"))
     with place.follow(job) as following:
         status = place.wait_for_nodes(3, after=2)
+        slurm.wait_for_deputy()
         slurm.power_off(slurm.run("squeue", "-h", "-j", job, "-o", "%B"))
         place.wait_for_nodes(3, incidents=1, after=status.step)
         place.hurry()
@@ -97,6 +98,7 @@ def test_two_nodes_that_lose_the_leader_are_saved_and_requeued(slurm, place, dig
     job = place.submit("slurm", *place.training("--env=TTP_QUORUM_TIMEOUT=1"))
     with place.follow(job) as following:
         status = place.wait_for_nodes(2, after=2)
+        slurm.wait_for_deputy()
         slurm.power_off("n1")
         slurm.start_when_requeued(job)
         place.hurry()

@@ -65,9 +65,15 @@ def test_forked_workers_cause_no_hang_noise_or_orphans(tmp_path):
         kill_victim(tmp_path)
         result = command.finish()
     assert result.code == 0
-    assert [line.split(";")[0] for line in result.output.splitlines()[1:]] == [
-        "ttp: incident 1: rank 1 was killed by SIGKILL"
+    expected = [
+        "run directory",
+        "status page",
+        "incident 1: rank 1 was killed by SIGKILL",
+        "trained from",
+        "the newest",
     ]
+    lines = result.output.splitlines()
+    assert all(line.startswith(f"ttp: {start}") for line, start in zip(lines, expected, strict=True))
 
 
 def test_a_death_is_seen_without_a_launcher_though_a_child_lives_on(tmp_path):

@@ -92,9 +92,11 @@ class Keeper:
 
     def _keep(self, workers_end_within: Callable[[float], bool]) -> int:
         led_s = time.monotonic()
-        while not (workers_end_within(_POLL_S) or self._signalled or self._book.result() is not None):
+        while True:
             with contextlib.suppress(TtpError):  # Slurm may be away for a while.
                 self._appoint_deputy()
+            if workers_end_within(_POLL_S) or self._signalled or self._book.result() is not None:
+                break
             self._restart_roles()
             if (live := self._live_nodes()) is not None:
                 led_s = time.monotonic()
