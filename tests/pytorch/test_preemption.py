@@ -180,7 +180,8 @@ from ttp.storage import checkpoints
 opened, turn = [], int(os.environ["TTP_INCARNATION"])
 
 def watch(event, arguments):
-    if event == "open" and ".partial" in str(arguments[0]) and "w" in str(arguments[1]) and job.step > 1:
+    writing = event == "open" and ".partial" in str(arguments[0]) and "w" in str(arguments[1])
+    if writing and os.path.exists("run/checkpoints/step-000000001"):  # Its own files may come in a later step.
         opened.append(arguments[0])
         if len(opened) > turn and turn < 5:
             os.kill(os.getpid(), 9)
