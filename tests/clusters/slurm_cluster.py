@@ -84,9 +84,9 @@ class Slurm:
         poll(started, "the keeper's deputy")
 
     def start_when_requeued(self, job):
-        """Slurm would hold it for two minutes."""
+        """Slurm would hold it for two minutes. In the second of the requeue, its credential is still revoked."""
         poll(lambda: self.run("squeue", "-h", "-j", job, "-o", "%T") == "PENDING", "the requeue")
-        self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
 
     def close(self):
         kill_all(self.processes())

@@ -31,7 +31,15 @@ def poll(condition, what):
     return wait_until(lambda: condition() or time.sleep(0.2), what)
 
 
+def _depth(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return len(process.parents())
+    return 0
+
+
 def kill_all(processes):
+    """Children first, as the kernel wakes a stopped orphan with SIGHUP."""
+    processes = sorted(processes, key=_depth, reverse=True)
     for end in (psutil.Process.suspend, psutil.Process.kill):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):

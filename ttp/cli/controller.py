@@ -77,7 +77,7 @@ async def _run(settings: Settings) -> Outcome | None:
         async def leave() -> None:
             await leaving.wait()
             await controller.retire()
-            if controller.leads:  # No backup could take the job.
+            if controller.leads and dispatcher.seat.council.is_voter:  # No backup could take the job.
                 dispatcher.seat.retiring = False
                 stop_job(signal.SIGTERM)
                 await asyncio.wait([dispatcher.outcome])
