@@ -46,10 +46,11 @@ def test_lost_nodes_are_replaced_through_slurm(slurm, place, digest):
         slurm.power_off(slurm.node_of(status.ranks[1].pid))
         status = place.wait_for_nodes(2, incidents=2, after=status.step)
         assert slurm.node_of(status.ranks[1].pid) == "n4"
+        following.wait_for_output("asked Slurm for a node", 2)
         place.hurry()
         result = following.finish()
     assert result.code == 0
-    assert ("takes its place" in result.output, "asked Slurm for a node" in result.output) == (False, True)
+    assert ("takes its place" in result.output, result.output.count("asked Slurm for a node")) == (False, 2)
     assert "crasher-0 exited with status 1; starting it again in 2 s" in result.output
     assert result.output.count("incident 2: node") == result.output.count("trained from step 0 to 500") == 1
     assert [each.strategy for each in place.incidents()] == ["replace"] * 2

@@ -114,6 +114,12 @@ def test_each_lost_node_is_asked_for_once():
     assert vacancies.count(3, {"a": True, "b": True, "c": False}, 7 + JOINING_S) == -1
 
 
+def test_a_loss_just_as_a_replacement_joins_is_asked_for_too():
+    vacancies = Vacancies(3)
+    assert vacancies.count(2, {}, 0) == 1
+    assert vacancies.count(2, {"a": True}, 1, entered=["a"]) == 1
+
+
 def test_notice_is_free_and_losses_and_false_starts_are_limited():
     restarts = Restarts(3)
     assert [restarts.judge("a", code, 1).again for code in (0, FAILED_EXIT_CODE, *[75] * 5)] == [False] * 2 + [True] * 5

@@ -31,6 +31,7 @@ class Extras:
         self._vacancies, self._left = Vacancies(self._job.workers), self._job.max_replacements
         self._live, self._last_index = self._job.workers, self._job.workers - 1
         self._recount_s, self._excluded = math.inf, ""
+        self._indexes: dict[str, int] = {}  # by replacement's job
         given = (option.partition("=") for option in self._job.sbatch_option)
         self._shunned = {nodes for name, _, nodes in given if name == "--exclude"}
 
@@ -59,7 +60,9 @@ class Extras:
         listed = [each for each in self._listed() if each.role == WORKER]
         requests = {each.job: each.state in LIVE for each in listed if each.state in (*WAITING, "RUNNING")}
         waiting = [job for job, started in requests.items() if not started]
-        count = self._vacancies.count(live, requests, time.monotonic())
+        taken = self._slurm.bundle.book(self._attempt).addresses()[WORKER]
+        entered = [job for job in requests if self._indexes.get(job) in taken]
+        count = self._vacancies.count(live, requests, time.monotonic(), entered)
         # A node that was down leaves the allocation, and may come back. One on which ttp has failed may not.
         self._shunned |= {each.node for each in listed if each.state == "FAILED"}
         excluded = ",".join(filter(None, (queued(self._id, "%N"), *sorted(self._shunned))))
@@ -69,9 +72,9 @@ class Extras:
         for job in waiting[: max(0, -count)]:
             call(["scancel", "--state=PENDING", job])
         for _ in range(min(count, self._left)):
-            taken = self._slurm.bundle.book(self._attempt).addresses()[WORKER]
             self._last_index = max([self._last_index, *taken]) + 1
             job = self.submit(WORKER, self._last_index, self._job.node, "--no-requeue", f"--exclude={excluded}")
+            self._indexes[job] = self._last_index
             count, self._left = count - 1, self._left - 1
             say(f"asked Slurm for a node in place of a lost one, as job {job}")
         if count > 0:
