@@ -1,6 +1,7 @@
 """Finds random generators, and notes and restores their state."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import pickle
@@ -45,6 +46,22 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
 
 
+def _mark(generator: Any) -> object:
+    """Changes whenever the state does. Most generators stand still, and reading a twister's state is slow."""
+    kind = type(generator)
+    if kind is random.Random:
+        return _fields(generator), generator.gauss_next
+    if kind is np.random.RandomState and type(generator._bit_generator) is np.random.MT19937:
+        return _fields(generator), _fields(generator._bit_generator)
+    state = get_state(generator)
+    return state.tobytes() if kind is torch.Generator else pickle.dumps(state, 5)
+
+
+def _fields(value: object) -> bytes:
+    """Those of an object that is written in C, without its reference count."""
+    return ctypes.string_at(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
+
+
 class Generators:
     """The global generators, the script's module-level ones, and those that can be reached from `roots`."""
 
@@ -52,11 +69,11 @@ class Generators:
         self._found: dict[str, Any] = {
             "torch": torch.default_generator,
             "numpy": np.random.mtrand._rand,
-            "python": random,
+            "python": random._inst,
         }
-        self._marks: States = {}
+        self._marks: dict[str, object] = {}
         self._noted: States = {}
-        self._seen = {id(generator) for generator in self._found.values()} | {id(random._inst)}
+        self._seen = {id(generator) for generator in self._found.values()}
         self._search_globals("__main__")
         for name, root in roots.items():
             self._search(name, root, _MAX_DEPTH)
@@ -65,10 +82,8 @@ class Generators:
 
     def note(self) -> States:
         for name, generator in self._found.items():
-            state = get_state(generator)
-            mark = pickle.dumps(state, 5)  # many times quicker, and most stand still
-            if self._marks.get(name) != mark:
-                self._marks[name], self._noted[name] = mark, dumps(state)
+            if self._marks.get(name) != (mark := _mark(generator)):
+                self._marks[name], self._noted[name] = mark, dumps(get_state(generator))
         return dict(self._noted)
 
     def restore(self, states: States) -> None:

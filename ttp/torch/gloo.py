@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +27,21 @@ _LAST_WRITE_S = 0.01  # for gloo's workers to finish with a chunk that had alrea
 
 # A forked data loader would crash if it collected a cut communicator, whose threads it does not have.
 os.register_at_fork(after_in_child=gc.freeze)
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start meanwhile do not take a core from another when they wake.
+
+    gloo's socket thread spins while a connection is locked, so taking the holder's core wastes a whole time slice.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.ExitStack() as undo:
+        if policy == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # Some sandboxes refuse.
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+                undo.callback(os.sched_setscheduler, 0, policy, priority)
+        yield
 
 
 class RendezvousStore(dist.Store):
@@ -81,6 +96,7 @@ class Communicator:
     def connect(self) -> None:
         self.group = self.run(self._form, self.waits.plain("connecting")).result()
 
+    @_starting_patient_threads()
     def _form(self) -> dist.ProcessGroup:
         gloo: Any = dist.ProcessGroupGloo
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")

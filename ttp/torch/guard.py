@@ -228,7 +228,7 @@ class Guard:
         self._check_drift(self.step, note, Flag.GAP_DRIFTS)
         self.cast.follow_lead()
         self._mark(Note(note, exact=True), inexact)
-        if committed.bulk_changed or any(p.blob != committed.light[name].blob for name, p in self._point.light.items()):
+        if not self._point.has_state_of(committed):
             self._known |= Flag.GAP_WORKS
 
     def before_functions(self) -> Callable[[], bool]:

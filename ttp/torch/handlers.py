@@ -56,12 +56,14 @@ class Handlers:
         def share(move: Transfer) -> Share:
             return division.share(states, move.kind, move.part, move.parts)
 
-        if received := self._move_shares(context.transfers, share, states):
+        beside = self._note_moves(context, lambda owner: notes[owner, context.step].blob)
+        beside += [
+            self._pass_on_note(move, notes.get((self._rank, context.step)))
+            for move in context.transfers
+            if (move.kind, move.part) == (division.settings_kind, 0)
+        ]
+        if received := self._move(context.transfers, share, states, beside):
             self._protected.load_states(join(received, self._protected))
-        self._move_notes(context, lambda owner: notes[owner, context.step].blob)
-        for move in context.transfers:
-            if (move.kind, move.part) == (division.settings_kind, 0):
-                self._pass_on_note(move, notes.get((self._rank, context.step)))
 
     def _recall(self, context: RecallContext) -> None:
         snapshots, stamp, rank = self._guard.snapshots, (context.step, context.taken_in), self._rank
@@ -77,18 +79,21 @@ class Handlers:
         at_hand += [Transfer(kind, rank, rank) for kind in self._division.kinds if kind not in brought]
         # Loading adopts an optimizer's tensors, so they must not be the snapshot's own.
         shares = [self._division.share(states, move.kind).filled_from(share(move)) for move in at_hand]
-        shares += self._move_shares(afar, share, states)
-        self._protected.load_states(join(shares, self._protected))
         self._guard.mirror.notes = {}
-        self._move_notes(context, lambda owner: snapshots.note(owner, stamp))
+        shares += self._move(afar, share, states, self._note_moves(context, lambda owner: snapshots.note(owner, stamp)))
+        self._protected.load_states(join(shares, self._protected))
         if (rank, context.step) not in self._guard.mirror.notes:
             self._guard.mirror.notes[rank, context.step] = Note(snapshots.note(rank, stamp), exact=True)
         self._reloaded = True
 
-    def _move_shares(
-        self, moves: Iterable[Transfer], share: Callable[[Transfer], Share], states: Mapping[str, Any]
+    def _move(
+        self,
+        moves: Iterable[Transfer],
+        share: Callable[[Transfer], Share],
+        states: Mapping[str, Any],
+        beside: list[transfer.Rounds[None]],
     ) -> list[Share]:
-        """Returns those that this rank has received, which are in its own tensors where they fit."""
+        """Returns the shares that this rank has received, which are in its own tensors where they fit."""
         world, division = self._plane.world, self._division
         with self._plane.direct_line() as line:
             reception = transfer.Reception(world, self._activity, line)
@@ -98,26 +103,26 @@ class Handlers:
                 else reception.receive_share(move.source, division.share(states, move.kind, move.part, move.parts))
                 for move in moves
             ]
-            return list(filter(None, reception.run(transfers)))
+            return list(filter(None, reception.run([*transfers, *beside])))
 
-    def _move_notes(self, context: RepairContext, note_of: Callable[[int], bytes]) -> None:
-        moves = [copy for copy in context.private if copy.source != copy.destination]
-        transfers = [
+    def _note_moves(self, context: RepairContext, note_of: Callable[[int], bytes]) -> list[transfer.Rounds[None]]:
+        def receive(source: int, owner: int) -> transfer.Rounds[None]:
+            blob = yield from transfer.receive_bytes(source)
+            self._guard.mirror.notes[owner, context.step] = Note(blob, exact=True)
+
+        return [
             transfer.send_bytes(copy.destination, note_of(copy.owner))
             if copy.source == self._rank
-            else transfer.receive_bytes(copy.source)
-            for copy in moves
+            else receive(copy.source, copy.owner)
+            for copy in context.private
+            if copy.source != copy.destination
         ]
-        for copy, blob in zip(moves, transfer.run(self._plane.world, transfers), strict=True):
-            if copy.destination == self._rank:
-                self._guard.mirror.notes[copy.owner, context.step] = Note(blob, exact=True)
 
-    def _pass_on_note(self, move: Transfer, own: Note | None) -> None:
+    def _pass_on_note(self, move: Transfer, own: Note | None) -> transfer.Rounds[None]:
         if move.source == self._rank:
-            blob = own.blob if own else self._protected.note()
-            transfer.run(self._plane.world, [transfer.send_bytes(move.destination, blob)])
+            yield from transfer.send_bytes(move.destination, own.blob if own else self._protected.note())
         else:
-            [self._peer_note] = transfer.run(self._plane.world, [transfer.receive_bytes(move.source)])
+            self._peer_note = yield from transfer.receive_bytes(move.source)
 
     def _reload(self, context: ReloadContext) -> None:
         self._guard.timeline.points.clear()

@@ -39,6 +39,10 @@ class Point:
     def reachable(self) -> bool:
         return self.copy is not None or not self.bulk_changed
 
+    def has_state_of(self, other: "Point") -> bool:
+        same_light = all(packed.blob == other.light[name].blob for name, packed in self.light.items())
+        return same_light and self.versions == other.versions
+
 
 class Timeline:
     def __init__(self, protected: Protected, copies: Copies) -> None:
