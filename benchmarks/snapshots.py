@@ -68,7 +68,7 @@ def measure(model: str, every: int | None, seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["small", "deep", "large"])
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--every", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)

@@ -7,12 +7,13 @@ job = ttp.torch.init(workload.BACKEND)
 net, optimizer = workload.build()
 model = DistributedDataParallel(net)
 job.protect(model=model, optimizer=optimizer)
-for step in job.steps(workload.STEPS, data=lambda number, rank: rank):
+data = workload.loader() if workload.MODEL.samples else lambda number, rank: None
+for step in job.steps(workload.STEPS, data=data):
     ranks = []
     with step:
-        for rank in step.batches:
-            workload.forward_and_backward(model, step.index, rank)
-            ranks.append(rank)
+        for samples in step.batches:
+            workload.forward_and_backward(model, step.index, job.rank, samples)
+            ranks.append(job.rank)
         optimizer.step()
         optimizer.zero_grad()
     if step.committed:

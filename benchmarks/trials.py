@@ -6,15 +6,15 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 from models import MODELS
 
 HERE = Path(__file__).resolve().parent
-NO_SPARE = "no-spare"
-_LIMIT_S = 150
+NO_SPARE, LAST_SAVE = "no-spare", "last-save"
+_LIMIT_S = 240
 _WAKE = 10  # steps after a fault, in which it may still slow the job
 
 
@@ -45,6 +45,10 @@ def run_trial(command: str, model: str, ranks: int, fault: str, victim: int) -> 
                     started.kill()
         path = Path(directory, "events")
         events = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+        if fault == LAST_SAVE and (saved := list(Path(directory).glob("run/checkpoints/step-*"))):
+            saved_s = saved[0].stat().st_ctime - time.time() + time.monotonic()  # when it got its name
+            fault_s = next(float(at_s) for at_s, event, *_ in events if event == "fault")
+            return replace(_measure(events, ranks, began_s), recoveries_s=[saved_s - fault_s])
         if len({rank for _, event, rank, _ in events if event == "weights"}) >= ranks - (fault == NO_SPARE):
             return _measure(events, ranks, began_s)
         log.seek(0)

@@ -1,8 +1,10 @@
 """What every system trains, and how each run is observed. A trial is described by BENCH_* variables."""
 
 import hashlib
+import itertools
 import os
 import signal
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 from models import MODELS
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 DIRECTORY = Path(os.environ["BENCH_DIR"])
 MODEL = MODELS[os.environ["BENCH_MODEL"]]
@@ -28,9 +31,32 @@ def build() -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(0)
     if DEVICE == "cuda":
         _take_gpu(int(os.environ["RANK"]))
-    hidden = [layer for _ in range(MODEL.depth) for layer in (nn.Linear(MODEL.width, MODEL.width), nn.ReLU())]
-    model = nn.Sequential(nn.Linear(256, MODEL.width), nn.ReLU(), *hidden, nn.Linear(MODEL.width, 10)).to(DEVICE)
+    model = nn.Sequential(*_layers(MODEL.width, MODEL.depth)).to(DEVICE)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+
+def _layers(width: int, depth: int) -> list[nn.Module]:
+    """From 256 features to 10 classes."""
+    if MODEL.family == "transformer":
+        blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(depth)]
+        return [nn.Unflatten(1, (8, 32)), nn.Linear(32, width), *blocks, nn.Flatten(), nn.Linear(8 * width, 10)]
+    if MODEL.family == "convolutional":
+        blocks = [
+            nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+            for channels in (1, *[width] * depth)
+        ]
+        return [nn.Unflatten(1, (1, 16, 16)), *blocks, nn.Flatten(), nn.Linear(256 * width, 10)]
+    hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return [nn.Linear(256, width), nn.ReLU(), *hidden, nn.Linear(width, 10)]
+
+
+def loader(first: int | None = None) -> DataLoader:
+    """A restart passes over the indices before step `first`, and loads none of them."""
+    samples = range(MODEL.samples)
+    sampler = DistributedSampler(samples)
+    if first is None:
+        return DataLoader(samples, BATCH, sampler=sampler)
+    return DataLoader(samples, BATCH, sampler=list(sampler)[first * BATCH :])
 
 
 def _take_gpu(rank: int) -> None:
@@ -61,8 +87,11 @@ def train_plainly(model: nn.Module, optimizer: torch.optim.Optimizer, first: int
     rank = dist.get_rank()
     if HANG_TIMEOUT_S:  # Only now, as the ranks may start further apart than this.
         dist.group.WORLD.set_timeout(timedelta(seconds=HANG_TIMEOUT_S))
-    for step in range(first, STEPS):
-        forward_and_backward(model, step, rank)
+    batches = loader(first) if MODEL.samples else itertools.repeat(None)
+    for step, samples in zip(range(first, STEPS), batches, strict=False):
+        forward_and_backward(model, step, rank, samples)
+        if "--barrier" in sys.argv:
+            dist.barrier()
         optimizer.step()
         optimizer.zero_grad()
         note("commit", rank, step)
@@ -74,22 +103,22 @@ def train_plainly(model: nn.Module, optimizer: torch.optim.Optimizer, first: int
     dist.barrier()
 
 
-def forward_and_backward(model: nn.Module, step: int, rank: int) -> None:
-    loss_of(model, step, rank).backward()
+def forward_and_backward(model: nn.Module, step: int, rank: int, samples: torch.Tensor | None = None) -> None:
+    loss_of(model, step, rank, samples).backward()
 
 
-def loss_of(model: nn.Module, step: int, rank: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(step * 1000 + rank)
+def loss_of(model: nn.Module, step: int, rank: int, samples: torch.Tensor | None = None) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(step * 1000 + rank if samples is None else int(samples.sum()))
     inputs, labels = torch.randn(BATCH, 256, generator=generator), torch.randint(10, (BATCH,), generator=generator)
     loss = nn.functional.cross_entropy(model(inputs.to(DEVICE)), labels.to(DEVICE))
     if MODEL.wait_s:
         time.sleep(MODEL.wait_s)
     number, rest = divmod(step, MODEL.fault_step)
     due = FAULT != "none" and number and not rest and rank == (VICTIM + number - 1) % RANKS
-    if due and not (DIRECTORY / f"fired-{number}").exists():
+    if due and number <= MODEL.faults and not (DIRECTORY / f"fired-{number}").exists():
         (DIRECTORY / f"fired-{number}").touch()
         note("fault", rank, step)
-        if FAULT in ("kill", "no-spare"):
+        if FAULT in ("kill", "no-spare", "last-save"):
             os.kill(os.getpid(), signal.SIGKILL)
         if FAULT == "hang":
             time.sleep(600)

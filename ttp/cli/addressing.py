@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ttp.cli.importing import importing
 from ttp.cli.terminal import printable
 from ttp.errors import ControllerLost, Refused, UsageError
 
@@ -29,7 +30,8 @@ class Target:
     as_json: bool
 
     def connect(self, *, only_reading: bool = False) -> "Engine":
-        from ttp.engine import Engine
+        with importing():
+            from ttp.engine import Engine
 
         timeout = self.timeout or (_REPORTING_TIMEOUT_S if only_reading else None)
         return Engine(self.run_dir, controller=self.controller, credentials=self.credentials, timeout=timeout)
