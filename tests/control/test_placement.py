@@ -97,6 +97,24 @@ def test_a_rank_whose_device_is_unfit_waits_for_another_node():
     assert site.slots() == {"a": 0, "b": None, "c": 1}
 
 
+def test_a_fresh_node_gives_another_try_to_a_rank_whose_new_processes_were_all_lost():
+    site = Site("a", "b").train()
+    state = site.job.state
+    state.go_without({3: 2})
+    site.ranks.remove(3)
+    for _ in range(state.policy.max_repeats):
+        state.lose_newcomer(3)
+
+    def starts():
+        site.wait(2)
+        orders = [getattr(each, "message", each) for each in site.commands]
+        return sum(isinstance(each, Replace) and each.rank == 3 for each in orders)
+
+    assert starts() == 0
+    site.join("c")
+    assert starts() == 1
+
+
 def test_lost_nodes_are_forgotten_in_the_end():
     site = Site("a", "b").train()
     for number in range(300):

@@ -44,7 +44,7 @@ def test_a_reload_loses_its_wait_its_recovery_and_every_step_that_is_done_again(
     assert tally.summary(142, 41).goodput == pytest.approx(80 / 142)
 
 
-def test_a_frozen_rank_costs_its_silence_and_then_its_share_and_a_pause_costs_nothing():
+def test_a_frozen_rank_costs_its_silence_and_then_half_the_speed_and_a_pause_costs_nothing():
     cluster = Cluster(can_shrink=True, strategies=("shrink",), budget=Budget(3, 3600))
     cluster.wait(10)
     cluster.silent.add(2)
@@ -56,7 +56,7 @@ def test_a_frozen_rank_costs_its_silence_and_then_its_share_and_a_pause_costs_no
     cluster.wait(100)
     found = overview(cluster)
     assert (found.incidents[0].category, found.budget_left, found.ranks["paused"]) == ("frozen", 2, 3)
-    assert (found.lost_s[Loss.DETECTION], found.lost_s[Loss.SHRUNK]) == (5, 8 / 4)
+    assert (found.lost_s[Loss.DETECTION], found.lost_s[Loss.SHRUNK]) == (5, 8 / 2)
     assert (found.summary.elapsed_s, found.summary.paused_s) == (23, 100)
     state = cluster.job.state
     assert ledger.restore(ledger.changes(state, cluster.job.situation()))[0].tally == state.tally

@@ -95,7 +95,8 @@ def test_spares_are_refilled_and_losing_them_or_their_template_is_harmless(tmp_p
         assert [incident["strategy"] for incident in command.finish().incidents] == ["replace"] * 3 + ["save"]
 
 
-def test_a_replacement_runs_the_code_that_its_peers_started_with(tmp_path, fault_free):
+@pytest.mark.parametrize("flag", ["--spares=1", "--rank-env=1:DEBUG=1"])
+def test_a_replacement_runs_the_code_that_its_peers_started_with(tmp_path, fault_free, flag):
     write(tmp_path, EXAMPLE.read_text(), "training.py")
     script = """
         import pathlib
@@ -109,5 +110,5 @@ def test_a_replacement_runs_the_code_that_its_peers_started_with(tmp_path, fault
 
         main()
     """
-    result = run_ttp(tmp_path, write(tmp_path, script), "--kill=1:20", ranks=3)
+    result = run_ttp(tmp_path, flag, write(tmp_path, script), "--kill=1:20", ranks=3)
     assert (result.code, weights(result.output)) == (0, fault_free)

@@ -69,7 +69,7 @@ def main() -> None:
     program, launcher_pid = Program(**json.loads(description)), os.getppid()
     gc.disable()
     libraries, own_files = read(program)
-    sources = Sources(own_files)
+    sources = Sources.read(own_files)
     try:
         preload(libraries, limit)
     except NotShareable as stop:

@@ -10,6 +10,7 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
 from ttp.agent import linux
 from ttp.agent.preload import import_root, tell_rank
@@ -36,13 +37,18 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
     linux.die_with_parent()
     if os.getppid() != launcher_pid:
         os._exit(1)
-    sys.argv = [program.target, *program.arguments]
     if program.kind == "executable":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited.
-        os.execvp(program.target, sys.argv)
+        os.execvp(program.target, [program.target, *program.arguments])
     if request["afresh"]:  # The libraries that are loaded have read the environment already.
-        os.execv(sys.executable, [sys.executable, "-u", *["-m"] * (program.kind == "module"), *sys.argv])
+        arguments = [str(sources.bequeath()), program.kind, program.target, *program.arguments]
+        os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", __name__, *arguments])
     tell_rank()
+    _start(program, sources)
+
+
+def _start(program: Program, sources: Sources) -> None:
+    sys.argv = [program.target, *program.arguments]
     sys.path.insert(0, import_root(program))
     sys.excepthook = _record_error
     try:
@@ -87,3 +93,11 @@ def _record_error(kind: type[BaseException], error: BaseException, frames: Trace
         frames = frames.tb_next
     text = "".join(traceback.format_exception(kind, error.with_traceback(frames), frames))
     Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps({"message": text}))
+
+
+def _start_afresh(descriptor: str, kind: Any, target: str, *arguments: str) -> None:
+    _start(Program(kind, target, arguments), Sources.inherit(int(descriptor)))
+
+
+if __name__ == "__main__":
+    _start_afresh(*sys.argv[1:])

@@ -95,8 +95,6 @@ class SlurmStep:
 
 def _free_port(preferred: int | None) -> int:
     for port in filter(None, (preferred, *random.SystemRandom().sample(_PORTS, 100))):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("", port))
-            return port
+        with contextlib.suppress(OSError):
+            return addresses.free_port("", port)
     raise UsageError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free here. Free some of them.")

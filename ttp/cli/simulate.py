@@ -12,7 +12,7 @@ from ttp.cli.addressing import show_json
 from ttp.cli.terminal import printable, reporting_errors, table
 from ttp.core.policy import Policy
 from ttp.core.roster import MAX_WORLD_SIZE
-from ttp.core.strategies import SAVE, STRATEGY_NAMES
+from ttp.core.strategies import CHOICE_OF_STRATEGIES, allowed_strategies
 from ttp.errors import UsageError
 from ttp.storage.run_dir import RunDir
 
@@ -176,10 +176,9 @@ def _choices(options: dict[str, Any]) -> "Choices":
 
 
 def _policy(text: str) -> tuple[str, ...]:
-    names = {name.strip() for name in text.split(",")} - {""}
-    if not names or not names <= set(STRATEGY_NAMES):
-        raise UsageError(f"--strategies {text!r} is not valid. Choose one or more of {', '.join(STRATEGY_NAMES)}.")
-    return tuple(name for name in STRATEGY_NAMES if name in names or name == SAVE.name)
+    if not (allowed := allowed_strategies(text)):
+        raise UsageError(f"--strategies {text!r} is not valid. Choose {CHOICE_OF_STRATEGIES}.")
+    return allowed
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from ttp.core.council import MAX_BACKUPS
 from ttp.core.messages import PING_S
 from ttp.core.policy import Policy
 from ttp.core.roster import MAX_WORLD_SIZE
-from ttp.core.strategies import STRATEGY_NAMES
+from ttp.core.strategies import CHOICE_OF_STRATEGIES, STRATEGY_NAMES, allowed_strategies
 from ttp.errors import UsageError
 from ttp.wire.addresses import split_address
 
@@ -111,15 +111,10 @@ class Settings(BaseSettings):
 
     @field_validator("strategies", mode="before")
     @classmethod
-    def _split(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-
-    @field_validator("strategies")
-    @classmethod
-    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if not names or not set(names) <= set(STRATEGY_NAMES):
-            raise ValueError(f"choose one or more of {', '.join(STRATEGY_NAMES)}")
-        return names
+    def _known(cls, value: Any) -> tuple[str, ...]:
+        if not (allowed := allowed_strategies(map(str, value) if isinstance(value, list | tuple) else str(value))):
+            raise ValueError(f"choose {CHOICE_OF_STRATEGIES}")
+        return allowed
 
     @field_validator("listen", "metrics_listen", "page_listen", "backup_of")
     @classmethod

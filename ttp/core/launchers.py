@@ -68,6 +68,8 @@ class Launchers:
                 self._call_roll(each)
         elif news and node.slot is None:
             state.notify(f"node {name} has joined as a spare")
+        if news:
+            state.forgive_false_starts()
 
     def on_dropped(self, token: int) -> str | None:
         if name := self._names.get(token):

@@ -124,7 +124,7 @@ class Job:
             return []
         self.stirred = True
         course.move_on()
-        state.tally.observe(state.now_s, course.doing, state.step, len(state.carriers) / len(state.members))
+        state.tally.observe(state.now_s, course.doing, state.step, 1 - 1 / state.load)
         if outcome := self.state.outcome:
             for part in (course.schedule, course.steering):
                 part.close(f"the job has ended{f': {outcome.failure}' * bool(outcome.failure)}.")

@@ -1,5 +1,6 @@
 """Picks the step to recover to, the donors and the savers."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 
@@ -98,6 +99,11 @@ def choose_carriers(layout: Layout, absent: Set[int]) -> dict[int, int] | None:
             if replicas[0] == 0 and 0 in absent:
                 carriers.setdefault(0, live[0])
     return carriers
+
+
+def heaviest_load(carriers: Mapping[int, int]) -> int:
+    """The ranks whose batches the busiest one works through. The others wait for it."""
+    return 1 + max(Counter(carriers.values()).values(), default=0)
 
 
 def _best(survey: Survey, at: Callable[[int, set[int]], Plan | None]) -> Plan | NoPlan:

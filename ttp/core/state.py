@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ttp.core.events import Command, Send, Settled
 from ttp.core.messages import Absent, Action, Evict, Notice, Order, Outcome, Promote, Refusal, Replace
 from ttp.core.nodes import Nodes
-from ttp.core.planner import choose_carriers
+from ttp.core.planner import choose_carriers, heaviest_load
 from ttp.core.policy import DEFAULT_HANG_TIMEOUT_S, Policy
 from ttp.core.replicas import Layout, layout_of, unshare
 from ttp.core.requests import Result
@@ -52,6 +52,7 @@ class JobState:
     stopping: bool = False  # on request
     outcome: Outcome | None = None
     carriers: dict[int, int] = field(default_factory=dict)  # by rank that the job goes without
+    load: int = 1  # of the busiest carrier, in ranks
     inexact_while_shrunk: list[str] = field(default_factory=list)
     rigid: str = ""  # why the program cannot do that
     understudies: dict[int, Member] = field(default_factory=dict)  # by rank: for a drain, or as a standby
@@ -147,7 +148,7 @@ class JobState:
     def go_without(self, carriers: Mapping[int, int]) -> None:
         if carriers.keys() != self.carriers.keys():
             self.commands.append(Absent(tuple(sorted(carriers))))
-        self.carriers = dict(carriers)
+        self.carriers, self.load = dict(carriers), heaviest_load(carriers)
 
     def settle(self, ticket: int, text: str, step: int | None = None) -> None:
         self.commands.append(Settled(ticket, Result(text, self.step if step is None else step)))
@@ -208,6 +209,12 @@ class JobState:
         self.give_up_on(rank)
         if member.false_starts >= self.policy.max_repeats:
             member.barred = f"{member.false_starts} new processes in a row were lost"
+
+    def forgive_false_starts(self) -> None:
+        """They may have been the fault of the nodes that there were."""
+        for member in (self.members[rank] for rank in self.carriers):
+            if member.false_starts >= self.policy.max_repeats:
+                member.barred, member.false_starts = "", 0
 
     def ask_for_understudy(self, rank: int) -> None:
         understudy = self.understudies[rank] = self.successor(rank)

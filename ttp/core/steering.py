@@ -13,7 +13,7 @@ from ttp.core.recovery import Recovery
 from ttp.core.schedule import Schedule
 from ttp.core.standbys import Standbys
 from ttp.core.state import JobState
-from ttp.core.strategies import SAVE, STRATEGY_NAMES
+from ttp.core.strategies import CHOICE_OF_STRATEGIES, SAVE, allowed_strategies
 from ttp.core.words import TRAINING_IS_OVER
 from ttp.errors import FaultKind, Refused
 
@@ -133,10 +133,9 @@ class Steering:
 
     def _allow(self, request: requests.AllowRequest, recovery: Recovery | None) -> str:
         state = self._state
-        if not request.strategies or not set(request.strategies) <= set(STRATEGY_NAMES):
-            raise Refused(f"those are no strategies. Name one or more of {', '.join(STRATEGY_NAMES)}.")
+        if not (allowed := allowed_strategies(request.strategies)):
+            raise Refused(f"those are no strategies. Name {CHOICE_OF_STRATEGIES}.")
         self._set_parameter(request.parameter)
-        allowed = tuple(name for name in STRATEGY_NAMES if name in request.strategies or name == SAVE.name)
         state.policy = replace(state.policy, strategies=allowed)
         state.notify(text := f"the strategies allowed are now {', '.join(allowed)}")
         if recovery:

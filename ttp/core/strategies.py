@@ -1,5 +1,6 @@
 """Strategies as data: each is a list of phases. A phase is a barrier among its ranks, under one deadline."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -63,3 +64,11 @@ SWAP = Strategy(DRAIN, (RESTORE,), attempts=1)
 SWAP_BY_DISK = Strategy(DRAIN, (LOAD,), attempts=1)  # when no other rank has all that the drained ones hold
 
 STRATEGY_NAMES = tuple(strategy.name for strategy in (RETRY, REPLACE, SHRINK, RELOAD, SAVE))
+CHOICE_OF_STRATEGIES = f"one or more of {', '.join(STRATEGY_NAMES)}"
+
+
+def allowed_strategies(given: str | Iterable[str]) -> tuple[str, ...]:
+    """In the ladder's order, with the save that is always allowed. Empty if the choice is not valid."""
+    names = {name.strip() for name in (given.split(",") if isinstance(given, str) else given)} - {""}
+    valid = names and names <= set(STRATEGY_NAMES)
+    return tuple(name for name in STRATEGY_NAMES if valid and name in (*names, SAVE.name))

@@ -40,7 +40,7 @@ class Tally:
     timed: tuple[float, float] = (0, 0)  # seconds and steps, with no fault in between
     # As last observed:
     doing: Doing = Doing.NOTHING
-    missing: float = 0  # the share of the ranks that the job goes without
+    slowdown: float = 0  # the share of its speed that a shrunk job has lost
     step: int = 0
     counted_s: float = 0
     stepped_s: float | None = None
@@ -53,20 +53,20 @@ class Tally:
     def age_s(self, now_s: float) -> float:
         return 0 if self.began_s is None else now_s - self.began_s
 
-    def observe(self, now_s: float, doing: Doing, step: int, missing: float) -> None:
+    def observe(self, now_s: float, doing: Doing, step: int, slowdown: float) -> None:
         if self.began_s is None:
             if doing not in (Doing.TRAINING, Doing.PROVING):
                 return
             self.began_s, self.first_step, self.step, self.samples = now_s, step, step, [(0.0, 0)]
         self._count(now_s)
-        if doing is not Doing.TRAINING or missing != self.missing:
+        if doing is not Doing.TRAINING or slowdown != self.slowdown:
             self.stepped_s = None
         if step > self.step:
             self.steps_run += step - self.step
             self._time(now_s, step - self.step)
             self.stepped_s = now_s if doing is Doing.TRAINING else None
             self._sample(now_s)
-        self.doing, self.step, self.missing = doing, step, missing
+        self.doing, self.step, self.slowdown = doing, step, slowdown
 
     def settle(self, report: IncidentReport, now_s: float, unsaved_steps: int = 0) -> IncidentReport:
         """Adds the incident's cost to the tally, and to its report."""
@@ -94,8 +94,8 @@ class Tally:
             self.elapsed_s += seconds
         if self.doing is Doing.RECOVERING:
             self._lose(Loss.RECOVERY, seconds)
-        elif self.doing is Doing.TRAINING and self.missing:
-            self._lose(Loss.SHRUNK, seconds * self.missing)
+        elif self.doing is Doing.TRAINING and self.slowdown:
+            self._lose(Loss.SHRUNK, seconds * self.slowdown)
 
     def _lose(self, reason: Loss, seconds: float) -> float:
         """Estimates may overlap, but no more can be lost than has passed."""

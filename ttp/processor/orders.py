@@ -1,4 +1,4 @@
-"""Receives the controller's orders on the link's thread, and carries them out on the training thread."""
+"""Receives the controller's orders on the link's thread, and has the training thread take up those that still count."""
 
 import contextlib
 import math
@@ -10,12 +10,10 @@ from dataclasses import replace
 from ttp.core.messages import (
     REQUEUE_EXIT_CODE,
     Action,
-    Checksums,
     Entries,
     Fault,
     Heartbeat,
     Hello,
-    Holdings,
     Order,
     Ready,
     Refusal,
@@ -24,23 +22,18 @@ from ttp.core.messages import (
 from ttp.errors import FaultKind, Interrupted
 from ttp.processor.activity import Activity
 from ttp.processor.contexts import (
-    CleanContext,
     Context,
     ExitContext,
     RebuildContext,
-    RecallContext,
-    ReloadContext,
-    RepairContext,
 )
 from ttp.processor.dispatch import Dispatch
-from ttp.processor.faults import release_frames
+from ttp.processor.duties import Duties
 from ttp.processor.halting import Halting
 from ttp.processor.inbox import Delivery, Inbox
 from ttp.processor.saving import Saving
 from ttp.processor.signals import Preemption
 from ttp.processor.standing import Standing
 from ttp.processor.store import Store
-from ttp.storage import checkpoints
 from ttp.wire.codec import Envelope
 from ttp.wire.uplink import Listener, Uplink
 
@@ -67,9 +60,10 @@ class Orders:
         self.halting = Halting(self.send)
         self._hello, self._link, self._standing = hello, link, standing
         self._handlers, self._activity, self._preemption = handlers, activity, preemption
+        self._duties = Duties(hello.rank, standing, handlers, activity, self.saving, self.halting)
         self._inbox = Inbox()
         self._ready: Ready | None = None
-        self._paused = self._at_boundary = False
+        self._at_boundary = False
         self._stopping: tuple[int, float] | None = None  # the order and the deadline
         self._advancing: Delivery | None = None
         self._last_order = self._last_aside = 0
@@ -93,7 +87,7 @@ class Orders:
         self._link.send(ready, self.store.generation)
 
     def report(self, error: BaseException) -> None:
-        fault = self._describe(error)
+        fault = self._duties.describe(error)
         if not self.stopped or fault.kind is not FaultKind.COMMUNICATION:
             self.send(fault)
 
@@ -122,7 +116,7 @@ class Orders:
 
         while not (self.stopped or halting.try_to_pass(step)):
             if order := halting.agreed(step):
-                self._pause(Context(step, self.store.generation, time.monotonic() + order.timeout_s))
+                self._duties.pause(Context(step, self.store.generation, time.monotonic() + order.timeout_s))
                 halting.answer(order, step)
             if snapshot_is_due():
                 self.saving.background.wait(1)  # If it is still busy, the order comes again.
@@ -138,9 +132,7 @@ class Orders:
         if self.stopped:
             self._at_boundary = True
             raise Interrupted("the ranks were stopped at a step boundary")
-        if self._paused:
-            self._paused = False
-            self._handlers.call("resume", Context(step, self.store.generation, math.inf))
+        self._duties.resume(Context(step, self.store.generation, math.inf))
 
     def obey(self) -> Action:
         """Until an order gives the training thread back."""
@@ -192,13 +184,6 @@ class Orders:
         """The link's thread may be stuck in the handler, and the training thread in what it was to end."""
         if (stopping := self._stopping) and time.monotonic() >= stopping[1]:
             self.send(Reply(stopping[0], Fault(self._standing.step, "its stop handler did not return")))
-
-    def _describe(self, error: BaseException) -> Fault:
-        fault = self._handlers.describe(error, self._standing.step)
-        release_frames(error)
-        self._standing.intact &= not fault.kind.loses_state
-        self._standing.corrupted |= fault.kind.taints_everyone
-        return fault
 
     def _reply(self, reply: Reply) -> None:
         self._last_reply = reply
@@ -287,45 +272,7 @@ class Orders:
         self._inbox.put(delivery, supersedes=stopping)
 
     def _answer_stop(self, delivery: Delivery, *, at_gate: bool = False) -> None:
-        standing, self._activity.phase = self._standing, "a recovery"
-        basics = (standing.step, *delivery.basics[1:])
-        holdings = Holdings(
-            steps=(standing.step,) if standing.intact and not standing.updating else (),
-            after_gate=standing.step + 1 if at_gate and standing.intact else None,
-            reached=standing.step + (not self._at_boundary) if standing.intact else 0,
-        )
-        failure = None
-        try:
-            if delivery.stop_error:
-                raise delivery.stop_error
-            self._pause(Context(*basics))
-            holdings = self._handlers.call("clean", CleanContext(*basics, holdings)) or holdings
-        except Exception as error:  # It cannot train on, but its state may be all that is left to save.
-            failure = self._describe(error)
-            holdings = replace(
-                holdings, after_gate=None, leaving=f"could not stop ({failure.summary})", replaceable=True
-            )
-        if not standing.intact:
-            holdings = replace(holdings, steps=(), after_gate=None, salvage=None)
-        if not holdings.leaving:
-            holdings = replace(holdings, leaving=standing.leaving, replaceable=standing.replaceable)
-        try:
-            checksums = tuple(filter(None, (self._checksums(step, delivery) for step in holdings.steps)))
-        except Exception as error:
-            self._reply(Reply(delivery.order.number, self._describe(error)))
-        else:
-            stuck_in = self._activity.stuck_in()
-            holdings = replace(holdings, corrupted=standing.corrupted, checksums=checksums, stuck_in=stuck_in)
-            self._reply(Reply(delivery.order.number, failure, holdings))
-
-    def _pause(self, context: Context) -> None:
-        if not self._paused:
-            self._paused = True
-            self._handlers.call("pause", context)
-
-    def _checksums(self, step: int, delivery: Delivery) -> Checksums | None:
-        values = self._handlers.call("checksum", Context(step, *delivery.basics[1:]))
-        return Checksums(step, tuple(values)) if values else None
+        self._reply(self._duties.answer_stop(delivery, at_gate=at_gate, at_boundary=self._at_boundary))
 
     def _carry_out(self, delivery: Delivery) -> None:
         order, standing, inexact, checksums = delivery.order, self._standing, "", None
@@ -336,52 +283,23 @@ class Orders:
             for action in order.actions:
                 if delivery.store is not self._newest_store:
                     return  # A newer stop has made the rest pointless.
+                if action is Action.REBUILD:
+                    self.store = delivery.store
                 took_state = not standing.intact
-                inexact = self._act(action, delivery) or inexact
+                inexact = self._duties.act(action, delivery) or inexact
                 if action is Action.ROLLBACK and took_state:
-                    checksums = self._checksums(order.step, delivery)
+                    checksums = self._duties.checksums(order.step, delivery)
         except Exception as error:
-            self._reply(Reply(order.number, error=self._describe(error)))
+            self._reply(Reply(order.number, error=self._duties.describe(error)))
         else:
             self._reply(Reply(order.number, inexact=inexact, checksums=checksums, received=self._activity.received))
-
-    def _act(self, action: Action, delivery: Delivery) -> str:
-        """Returns why the result is not exact, if it is not."""
-        order, standing, call = delivery.order, self._standing, self._handlers.call
-        variants = ("upgrade",) * order.growing + ("downgrade",) * bool(order.carried)
-        match action:
-            case Action.REBUILD:
-                self.store, standing.carriers = delivery.store, {each.rank: each.carrier for each in order.carried}
-                call("rebuild", RebuildContext(*delivery.basics, delivery.store, standing.carriers), *variants)
-            case Action.REPAIR:
-                if any(transfer.destination == self._hello.rank for transfer in order.transfers):
-                    standing.intact = False
-                call("repair", RepairContext(*delivery.basics, order.transfers, order.private), *variants)
-            case Action.RELOAD:
-                found = checkpoints.verify(delivery.checkpoint)
-                damaged, standing.intact, standing.corrupted = standing.updating or not standing.intact, False, False
-                call("reload", ReloadContext(*delivery.basics, found.path, damaged))
-                return found.inexact
-            case Action.RECALL if order.recalled is not None:
-                standing.intact = standing.corrupted = False
-                call("recall", RecallContext(*delivery.basics, order.transfers, order.private, order.recalled))
-            case Action.ROLLBACK:
-                inexact = call("rollback", Context(*delivery.basics), *variants)
-                self.halting.start_again()
-                standing.step, standing.intact, standing.updating = order.step, True, False
-                return inexact if isinstance(inexact, str) else ""
-            case Action.SAVE:
-                self.saving.write(delivery)
-            case Action.RENAME:
-                self.saving.publish(delivery)
-        return ""
 
     def _rejoin(self, delivery: Delivery) -> bool:
         self.store = delivery.store
         try:
             self._handlers.call("rejoin", RebuildContext(*delivery.basics, delivery.store))
         except Exception as error:
-            fault = self._describe(error)
+            fault = self._duties.describe(error)
             if not (fault.kind is FaultKind.COMMUNICATION and self._inbox.wait(_REJOIN_PATIENCE_S)):
                 self._reply(Reply(delivery.order.number, error=fault))
             return False
@@ -397,13 +315,12 @@ class Orders:
         standing.check_gradients = order.check_gradients
         self._ready, self._activity.phase, self._at_boundary = None, "training", False
         self._activity.resume()
-        if self._paused or self._link.welcome.replacement:
-            self._paused = False
-            try:
-                self._handlers.call("resume", Context(standing.step, generation, delivery.deadline))
-            except Exception as error:
-                self.report(error)
-                return False
+        context = Context(standing.step, generation, delivery.deadline)
+        try:
+            self._duties.resume(context, anyway=self._link.welcome.replacement)
+        except Exception as error:
+            self.report(error)
+            return False
         return True
 
     def _exit(self, delivery: Delivery) -> None:

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ttp.core.events import FromRank, Send
 from ttp.core.machine import Job
 from ttp.core.messages import Action, Committed, Heartbeat, Holdings, Order, RankMessage, Ready, ReplicaGroup, Reply
-from ttp.core.planner import choose_carriers
+from ttp.core.planner import choose_carriers, heaviest_load
 from ttp.core.replicas import Shards, declare
 from ttp.sim.fold import Fold
 from ttp.sim.memory import Memory
@@ -31,7 +30,7 @@ class Process:
 def _heaviest_load(copies: int, missing: int) -> int:
     """The batches that the busiest copy of the model works through in a step."""
     carriers = choose_carriers((Shards(0, (tuple(range(copies)),), ()),), set(range(copies - missing, copies)))
-    return 1 + max(Counter((carriers or {}).values()).values(), default=0)
+    return heaviest_load(carriers or {})
 
 
 class Ranks:

@@ -13,8 +13,8 @@ from ttp.torch.division import Division
 from ttp.torch.feeds import Feed
 from ttp.torch.following import follow
 from ttp.torch.gradients import differ, norms
-from ttp.torch.groups import DataPlane
 from ttp.torch.habits import Habits
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected, Snapshot, sampler_place
 from ttp.torch.team_passes import TeamPasses
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ttp.errors import UsageError
 from ttp.torch.averaging import average
-from ttp.torch.groups import DataPlane
+from ttp.torch.plane import DataPlane
 
 _CONSTRUCTOR_STEPS = ("_verify_param_shape_across_processes", "_sync_module_states")
 _STOCK_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"  # which average, with more or less rounding

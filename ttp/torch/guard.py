@@ -18,10 +18,10 @@ from ttp.torch.checks import check_transferable
 from ttp.torch.comparison import Comparison
 from ttp.torch.division import Division
 from ttp.torch.gradients import drop_gradients, first_non_finite
-from ttp.torch.groups import DataPlane
 from ttp.torch.mirror import LASTING, Balances, Flag, Mirror, Note
 from ttp.torch.packing import checksum
 from ttp.torch.parting import Parting
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected, with_buffers_of
 from ttp.torch.snapshots import Snapshots
 from ttp.torch.tail import Tail, Taint

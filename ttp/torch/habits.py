@@ -16,7 +16,7 @@ from ttp.torch import absentees, ddp, fsdp, parts
 from ttp.torch.division import Division
 from ttp.torch.dtensors import local
 from ttp.torch.gradients import differ, differ_between_ranks, norms
-from ttp.torch.groups import DataPlane
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 from ttp.torch.work import Call
 

@@ -8,9 +8,9 @@ from ttp.core.messages import Transfer
 from ttp.processor import CleanContext, Context, Holdings, Processor, RecallContext, ReloadContext, RepairContext
 from ttp.torch import checkpoint, devices, transfer
 from ttp.torch.division import Division, join
-from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard
 from ttp.torch.mirror import Note
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 from ttp.torch.shares import Share
 from ttp.torch.updates import Updates

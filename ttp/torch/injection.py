@@ -9,8 +9,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ttp.faults.injector import Injector
 from ttp.torch.dtensors import local
-from ttp.torch.groups import DataPlane
 from ttp.torch.packing import raw_bytes
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 
 

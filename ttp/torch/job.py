@@ -21,12 +21,12 @@ from ttp.torch.errors import classify
 from ttp.torch.feeds import feed_for
 from ttp.torch.fsdp import Sharders
 from ttp.torch.generators import Generators
-from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard
 from ttp.torch.loop import Loop, Periodic
 from ttp.torch.lots import Lots
 from ttp.torch.packing import dumps, loads
 from ttp.torch.pipelines import Pipelines
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 from ttp.torch.setup_record import Recorder, Replayer
 from ttp.torch.snapshots import Snapshots, SnapshotSettings

@@ -8,11 +8,11 @@ from typing import Any
 from ttp.errors import ControllerLost, FaultKind, TtpError, UsageError
 from ttp.processor import Processor
 from ttp.processor.faults import release_frames
-from ttp.torch.groups import DataPlane
 from ttp.torch.guard import Guard, Place
 from ttp.torch.handlers import Handlers
 from ttp.torch.injection import Points
 from ttp.torch.loader_workers import confine_worker_errors
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 from ttp.torch.saver import Saver
 from ttp.torch.step import Batches, Step

@@ -12,7 +12,7 @@ import torch
 from ttp.torch import absentees
 from ttp.torch.averaging import average
 from ttp.torch.dtensors import local
-from ttp.torch.groups import DataPlane
+from ttp.torch.plane import DataPlane
 from ttp.torch.protected import Protected
 from ttp.torch.work import Call, StableWork, finished
 
