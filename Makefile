@@ -1,16 +1,16 @@
 PYTHON ?= python3
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/*.proto
 
-.PHONY: demo test test-slow test-thorough test-clusters simulation lint proto check-proto test-oldest check-install bench bench-frameworks bench-gpu bench-checkpoint bench-transfer bench-snapshots bench-scale bench-takeover bench-simulator bench-commands chaos
+.PHONY: demo test test-slow test-thorough test-clusters simulation lint proto check-proto test-oldest check-install bench-all bench bench-gpu chaos
 
 demo: .venv/ready
 	.venv/bin/ttp demo
 
 test: .venv/ready
-	.venv/bin/pytest -q -n 2
+	.venv/bin/pytest -q -n 3
 
 test-slow: .venv/ready
-	.venv/bin/pytest -q -n 2 --one-each
+	.venv/bin/pytest -q -n 3 --one-each
 
 test-thorough: .venv/ready
 	.venv/bin/pytest -q -n 2 -m "repeats or thorough" --thorough
@@ -45,39 +45,20 @@ test-oldest: .venv-oldest/ready
 check-install:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
+bench-all: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/everything.py $(ARGS)
+
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/recovery.py $(ARGS)
-
-bench-frameworks: .venv/ready
-	for name in lightning trainer; do \
-		.venv/bin/python benchmarks/recovery.py --framework $$name --faults kill --systems ttp torchrun-fork torchrun $(ARGS); \
-	done
 
 # With the Python on the path, which must have ttp and a CUDA build of torch.
 bench-gpu:
 	$(PYTHON) benchmarks/gate.py
-	$(PYTHON) benchmarks/recovery.py --device cuda --faults kill --systems ttp torchrun $(ARGS)
+	$(PYTHON) benchmarks/recovery.py --device cuda --models once --faults kill --systems ttp torchrun $(ARGS)
 
-bench-checkpoint: .venv/ready
-	.venv/bin/python benchmarks/checkpoint.py $(ARGS)
-
-bench-transfer: .venv-bench/ready
-	.venv-bench/bin/python benchmarks/transfer.py $(ARGS)
-
-bench-snapshots: .venv/ready
-	.venv/bin/python benchmarks/snapshots.py $(ARGS)
-
-bench-scale: .venv-bench/ready
-	.venv-bench/bin/python benchmarks/scale.py $(ARGS)
-
-bench-takeover: .venv/ready
-	.venv/bin/python benchmarks/takeover.py $(ARGS)
-
-bench-commands: .venv/ready
-	.venv/bin/python benchmarks/commands.py
-
-bench-simulator: .venv/ready
-	.venv/bin/python benchmarks/simulator.py $(ARGS)
+# One of the others, as in bench-transfer.
+bench-%: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/$*.py $(ARGS)
 
 chaos: .venv/ready
 	.venv/bin/ttp chaos $(ARGS)
@@ -100,7 +81,7 @@ chaos: .venv/ready
 
 .venv-bench/ready: benchmarks/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q $$(grep ^torch== requirements-dev.txt) -r $< -e '.[torch]'
+	.venv-bench/bin/pip install -q $$(grep -E '^(torch|lightning|transformers|accelerate)==' requirements-dev.txt) -r $< -e '.[torch]'
 	# Its wheels are tagged for a newer glibc than its in-process part needs, which is pure Python.
 	.venv-bench/bin/pip install -q --upgrade --no-deps --only-binary=:all: --platform manylinux_2_39_$$(uname -m) \
 		--target .venv-bench/nvrx nvidia-resiliency-ext==0.6.0

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 BIN = Path(sys.executable).parent
 LIMIT_S = int(os.environ.get("TEST_LIMIT_S", 150))
+Launcher = subprocess.Popen  # Most tests with torch have `warm.Launcher`.
 
 
 def wait_until(condition, what):
@@ -51,16 +52,14 @@ class Result:
 class Command:
     """Everything that it starts inherits a mark, by which leftovers are found."""
 
-    def __init__(self, directory, *arguments, env=None):
+    def __init__(self, directory, *arguments, env=None, start=subprocess.Popen):
         self.mark = uuid.uuid4().hex
         self.directory = directory
         self._log = directory / f"output-{self.mark}"
         environment = os.environ | {"TEST_MARK": self.mark, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         environment |= {"PYTHONFAULTHANDLER": "1"} | (env or {})
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)), cwd=directory, env=environment, stdout=log, stderr=log
-            )
+            self.process = start(list(map(str, arguments)), cwd=directory, env=environment, stdout=log, stderr=log)
 
     def __enter__(self):
         return self
@@ -102,7 +101,8 @@ class Command:
 
 
 def start_ttp(directory, *arguments, ranks=4, env=None):
-    return Command(directory, BIN / "ttp", "run", f"--nproc-per-node={ranks}", "--run-dir=run", *arguments, env=env)
+    flags = f"--nproc-per-node={ranks}", "--run-dir=run"
+    return Command(directory, BIN / "ttp", "run", *flags, *arguments, env=env, start=Launcher)
 
 
 def run_ttp(directory, *arguments, ranks=4, env=None):

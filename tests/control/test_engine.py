@@ -229,7 +229,7 @@ async def test_an_operator_sees_a_recovery_that_waits_and_changes_its_strategy(t
         status = (await command(tmp_path, "status")).output
         assert status.startswith("recovering at step ") and "3 of 4 ranks\nincident 1 is in its arrival phase" in status
         assert status.splitlines()[-1].split()[:2] == ["3", "awaited"]
-        assert (await command(tmp_path, "strategy")).output == "replace\nincident 1 could take replace, save\n"
+        assert (await command(tmp_path, "strategy")).output == "replace,save\nincident 1 could take replace, save\n"
         assert (await command(tmp_path, "strategy", "magic")).exit_code == 2
         assert (await command(tmp_path, "strategy", "replace,shrink", "--parameter=[red]")).exit_code == 0
         assert await waiting == ["returned"] * 3

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm
 from filelock import FileLock
 from plain import run_plain
 from processes import BIN, SCRIPTS, Command, start_ttp, wait_until
@@ -108,6 +109,12 @@ class Rig:
 
     def process_counts(self, ranks=4):
         return [len((self.directory / f"pids-{rank}").read_text().split()) for rank in range(ranks)]
+
+
+@pytest.fixture(autouse=True)
+def _warm_start(request, monkeypatch):
+    if not (request.config.getoption("--thorough") or request.node.get_closest_marker("cold")):
+        monkeypatch.setattr("processes.Launcher", warm.Launcher)
 
 
 @pytest.fixture

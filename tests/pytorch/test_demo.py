@@ -3,6 +3,8 @@ import re
 import pytest
 from processes import BIN, ROOT, Command, run_ttp
 
+pytestmark = pytest.mark.cold
+
 
 def test_the_demo_survives_both_faults_with_the_weights_of_plain_ddp(tmp_path):
     with Command(tmp_path, BIN / "ttp", "demo") as command:

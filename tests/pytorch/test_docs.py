@@ -28,8 +28,6 @@ model = DistributedDataParallel(Net())
 {}
 job.protect(model=model, optimizer=optimizer)
 """
-    "job = ttp.torch.init()\nmodel = DistributedDataParallel(Net())\n{}job.protect(model=model, optimizer=optimizer)\n"
-)
 LIGHTNING = """
 import lightning
 class Module(lightning.LightningModule):
@@ -68,6 +66,8 @@ def run_through_a_kill(directory, *parts, ranks=2):
     return result
 
 
+@pytest.mark.cold
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_readmes_script_leaves_a_checkpoint_that_loads_as_the_manual_says(tmp_path):
     import torch
 

@@ -32,7 +32,7 @@ def serve(launcher: socket.socket) -> socket.socket | None:
             workers.discard(int(message))
             continue
         own, stdout, stderr = descriptors
-        pid = _fork_orphan()
+        pid = fork_orphan()
         if pid == 0:
             launcher.close()
             for descriptor, standard in ((stdout, 1), (stderr, 2)):
@@ -46,7 +46,7 @@ def serve(launcher: socket.socket) -> socket.socket | None:
         os.close(stderr)
 
 
-def _fork_orphan() -> int:
+def fork_orphan() -> int:
     """Forks twice, so that the launcher adopts the worker and the template's death does not touch it."""
     reader, writer = os.pipe()
     if (middle := os.fork()) == 0:
