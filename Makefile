@@ -81,7 +81,7 @@ chaos: .venv/ready
 
 .venv-bench/ready: benchmarks/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q $$(grep -E '^(torch|lightning|transformers|accelerate)==' requirements-dev.txt) -r $< -e '.[torch]'
+	.venv-bench/bin/pip install -q $$(grep ^torch== requirements-dev.txt) -r $< -e '.[lightning,huggingface]'
 	# Its wheels are tagged for a newer glibc than its in-process part needs, which is pure Python.
 	.venv-bench/bin/pip install -q --upgrade --no-deps --only-binary=:all: --platform manylinux_2_39_$$(uname -m) \
 		--target .venv-bench/nvrx nvidia-resiliency-ext==0.6.0

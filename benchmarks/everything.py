@@ -14,8 +14,10 @@ from trials import HERE, LAST_SAVE, NO_SPARE
 ALL = ("ttp", *PEERS)
 QUICK = ALL[:-1]  # Stock torchrun only adds its imports to the forked one's time.
 RESTARTS = ("ttp", "torchrun-fork")
+UNHARMED = ("plain", "plain-batch", "plain-batch-barrier", "ttp", "torchft", "torchft-batch")
 CASES = [
-    Case("small", "kill", (*ALL, "ttp-standby", "ttp-reload"), 4),
+    Case("small", "kill", (*QUICK, "ttp-standby", "ttp-reload"), 4),
+    Case("once", "kill", ALL, 2),
     Case("small", "exception", QUICK, 4),
     Case("once", "hang", QUICK, 2),
     Case("once", NO_SPARE, ("ttp", "torchft"), 3),
@@ -27,7 +29,7 @@ CASES = [
     Case("long-epoch", "kill", RESTARTS, 1),
     Case("slow-set-up", "kill", (*QUICK, "ttp-standby"), 1),
     *(Case("once", "kill", RESTARTS, 2, framework=name) for name in ("lightning", "trainer")),
-    *(Case(model, "none", ("plain", "plain-barrier", "ttp", "torchft"), 3) for model in ("small", "long-step")),
+    *(Case(model, "none", UNHARMED, 3) for model in ("steady", "long-step")),
 ]
 OTHERS = ["processor", "commands", "checkpoint", "transfer", "snapshots", "takeover", "scale", "simulator"]
 

@@ -25,6 +25,7 @@ MODELS = {
     "tiny": Model(170, 1, 150, 0.25, faults=3),  # 1 MB with the optimizer's state
     "small": Model(512, 1, 100, 0.25, faults=5),  # 0.4 M parameters
     "once": Model(512, 1, 100, 0.25),
+    "steady": Model(512, 1, 300, 0.25),
     "deep": Model(64, 150, 30, 0.5),  # 0.6 M in 304 tensors
     "deeper": Model(16, 1000, 8, 2),  # 2,004 tensors
     "large": Model(2048, 5, 8, 2, 2),  # 21.5 M: 260 MB with the optimizer's state

@@ -1,6 +1,6 @@
 """The command that starts each system. `{ranks}` is filled in."""
 
-from trials import LAST_SAVE, NO_SPARE
+from trials import BATCH, LAST_SAVE, NO_SPARE
 
 _TORCHRUN = "--nproc-per-node={ranks} --standalone --local-addr=127.0.0.1 --monitor-interval=0.01"
 _RESTARTING = f"{_TORCHRUN} --max-restarts=30"
@@ -19,7 +19,9 @@ SYSTEMS = {
     "ttp-reload": f"{_TTP} --strategies=reload --checkpoint-every=1 train_ttp.py",
     **PEERS,
     "plain": _FORKING,
-    "plain-barrier": f"{_FORKING} --barrier",
+    "plain-batch": f"{BATCH} {_FORKING}",
+    "plain-batch-barrier": f"{BATCH} {_FORKING} --barrier",
+    "torchft-batch": f"{BATCH} {PEERS['torchft']}",
 }
 FRAMEWORKS = {"lightning": "train_lightning.py", "trainer": "train_trainer.py"}
 _TTP_FLAGS = {NO_SPARE: "--spares=0 --strategies=shrink", LAST_SAVE: "--strategies=save"}

@@ -14,6 +14,7 @@ from models import MODELS
 
 HERE = Path(__file__).resolve().parent
 NO_SPARE, LAST_SAVE = "no-spare", "last-save"
+BATCH = "SCHED_BATCH"  # before a command: the policy that ttp gives to gloo's threads
 _LIMIT_S = 240
 _WAKE = 10  # steps after a fault, in which it may still slow the job
 
@@ -36,7 +37,9 @@ def run_trial(command: str, model: str, ranks: int, fault: str, victim: int) -> 
         environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TTP_RUN_DIR": f"{directory}/run"}
         environment |= {"TTP_HANG_TIMEOUT": str(MODELS[model].hang_timeout_s)} if fault == "hang" else {}
         arguments, began_s = command.format(ranks=ranks).split(), time.monotonic()
-        process = psutil.Popen([sys.executable, *arguments], cwd=HERE, env=environment, stdout=log, stderr=log)
+        python = ["chrt", "--batch", "0", sys.executable] if arguments[0] == BATCH else [sys.executable]
+        arguments = [word for word in arguments if word != BATCH]
+        process = psutil.Popen([*python, *arguments], cwd=HERE, env=environment, stdout=log, stderr=log)
         try:
             process.wait(_LIMIT_S)
         except psutil.TimeoutExpired:

@@ -19,6 +19,8 @@ from ttp.core.messages import Replace
 from ttp.errors import TtpError
 from ttp.storage import shelves
 
+_LESSONS_S = (0.5, 1.0, 10.0, 100.0)  # apart, for a new spare, as the ranks may still be in their set-up
+
 
 @dataclass(eq=False)
 class Worker:
@@ -29,9 +31,9 @@ class Worker:
     incarnation: int = 0
     exit_code: int | None = None
 
-    def tell(self, environment: dict[str, str], *, start: bool, afresh: bool = False) -> None:
+    def tell(self, **request: object) -> None:
         with contextlib.suppress(ConnectionError):  # Its exit is reported in the usual way.
-            self.socket.send(json.dumps({"environment": environment, "start": start, "afresh": afresh}).encode())
+            self.socket.send(json.dumps(request).encode())
 
 
 class Pool:
@@ -65,7 +67,7 @@ class Pool:
         spec.error_file(rank).unlink(missing_ok=True)
         own = spec.own_environment(rank)
         environment = own | environment | spec.rank_environment(rank, incarnation, order.master)
-        worker.tell(environment, start=True, afresh=bool(own))
+        worker.tell(environment=environment, start=True, afresh=bool(own))
         worker.socket.close()
         heading = f"ttp: a new process takes this rank, on {order.node}" * bool(incarnation)
         for stream, pipe in enumerate(worker.pipes, start=1):
@@ -111,18 +113,29 @@ class Pool:
 
     async def keep_spares(self, environment: Callable[[], dict[str, str]], quiet: asyncio.Event) -> None:
         """Forks only while `quiet` is set, as it would take processor time from a recovery."""
+        pauses_s: list[float] = []
         while True:
             await quiet.wait()
             if len(self._spares) < self._spec.spares:
                 spare = await self._fork()
                 if spare.exit_code is None:
-                    spare.tell(environment(), start=False)
+                    spare.tell(environment=environment(), start=False)
                     self._spares.append(spare)
+                    pauses_s = list(_LESSONS_S)
                 else:
                     self._discard(spare)
             else:
                 self._changed.clear()
-                await self._changed.wait()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), pauses_s[0] if pauses_s else None)
+                    continue
+                pauses_s.pop(0)
+                self._show_spares_a_rank()
+
+    def _show_spares_a_rank(self) -> None:
+        if pid := next((each.pid for each in self.ranks.values() if each.exit_code is None), None):
+            for spare in self._spares[:8]:  # those that are next
+                spare.tell(like=pid)
 
     def signal_ranks(self, number: int) -> None:
         for worker in self._live.values():

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from ttp.agent import linux
+from ttp.agent import linux, pages
 from ttp.agent.preload import import_root, tell_rank
 from ttp.agent.sources import Sources
 from ttp.agent.spec import Program
@@ -21,6 +21,7 @@ from ttp.errors import TtpError
 
 def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pid: int) -> None:
     _reseed()
+    inherited = pages.writable()
     with launcher:
         while True:
             try:
@@ -30,6 +31,9 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
             if not data:
                 os._exit(0)
             request = json.loads(data)
+            if "like" in request:
+                pages.copy_like(request["like"], inherited)
+                continue
             os.environ.update(request["environment"])
             if request["start"]:
                 break

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ttp.errors import UsageError
 from ttp.torch.averaging import average
@@ -38,6 +39,13 @@ def is_calling() -> bool:
     callers = [name for name in modules if name == __name__ or not name.startswith(("ttp.torch.", "torch._dynamo."))]
     own = ("torch.autograd", "torch.nn.parallel", __name__)
     return not callers or callers[0].startswith(own) or _STOCK_HOOKS in callers
+
+
+class _NoZeros(TorchDispatchMode):
+    """DDP shows its buckets only along with zeros as large as all gradients."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].new_empty(0) if func is torch.ops.aten.zeros_like.default else func(*args, **kwargs or {})
 
 
 class Wrappers:
@@ -128,7 +136,8 @@ class Wrappers:
     def _layout(self, index: int) -> tuple[bytes, bytes, bool]:
         wrapper = self.all[index]
         if index not in self._layouts or self._layouts[index][2] != wrapper._has_rebuilt_buckets:
-            buckets = [bucket.parameters() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+            with _NoZeros():
+                buckets = [bucket.parameters() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
             # As the reducer numbered them when it was made, whichever have been frozen since.
             reduced = {id(parameter) for bucket in buckets for parameter in bucket}
             numbers = {

@@ -89,7 +89,17 @@ class Module(Closed):
             for key in state.keys() - given.keys() - self._left_out:
                 del state[key]
             state.update(given)
-        super().load(state)
+        if self._has_in_place(state):
+            torch.autograd.graph.increment_version([each for each in state.values() if not each.is_inference()])
+        else:
+            super().load(state)
+
+    def _has_in_place(self, state: Any) -> bool:
+        """As after a transfer. Loading would change nothing, in a time that grows with the square of the layers."""
+        if not all(map(_loads_plainly, self.target.modules())):
+            return False
+        own = self.target.state_dict()
+        return own.keys() == state.keys() and all(_is_same(each, state[key]) for key, each in own.items())
 
     def light_state(self) -> None:
         return None
@@ -99,6 +109,23 @@ class Module(Closed):
 
     def state_with(self, light: None) -> Any:
         return self.state()
+
+
+def _loads_plainly(module: torch.nn.Module) -> bool:
+    methods = (module.state_dict, module._save_to_state_dict, module.load_state_dict, module._load_from_state_dict)
+    hooks = module._state_dict_hooks or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    stock = all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods)
+    return stock and not hooks and type(module).set_extra_state is torch.nn.Module.set_extra_state
+
+
+def _is_same(own: object, given: object) -> bool:
+    if type(own) is not torch.Tensor or type(given) is not torch.Tensor or own.layout is not torch.strided:
+        return False
+    return given.layout is torch.strided and _extent(own) == _extent(given)
+
+
+def _extent(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _address(tensor: torch.Tensor) -> int:
