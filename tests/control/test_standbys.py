@@ -4,7 +4,18 @@ from cluster import Cluster
 
 from ttp.core.events import Dropped, FromNode, FromRank
 from ttp.core.machine import Job
-from ttp.core.messages import Fault, Hello, LauncherHello, Lost, NodeReady, Promote, Ready, Replace, ReplicaGroup
+from ttp.core.messages import (
+    Fault,
+    Heartbeat,
+    Hello,
+    LauncherHello,
+    Lost,
+    NodeReady,
+    Promote,
+    Ready,
+    Replace,
+    ReplicaGroup,
+)
 from ttp.core.policy import Policy
 from ttp.core.replicas import declare
 from ttp.core.requests import DrainRequest
@@ -43,6 +54,16 @@ def test_standbys_that_fail_are_given_up_on_and_the_job_is_unharmed():
     cluster.kill(1)
     cluster.settle()
     assert cluster.reports[0].recovered and 1 in cluster.understudies
+
+
+def test_a_standby_that_is_ready_and_falls_silent_is_replaced():
+    cluster = standing_by()
+    for _ in range(16):
+        for rank in (0, 1, 3):
+            cluster.handle(FromRank(rank, 1, 0, Heartbeat(0)))
+        cluster.wait(1)
+    assert cluster.understudies == {2: 2} and not cluster.reports
+    assert "the standby for rank 2 was frozen or cut off for 5 s" in cluster.notices
 
 
 def test_a_drain_gets_a_new_process():

@@ -112,3 +112,38 @@ def test_a_replacement_runs_the_code_that_its_peers_started_with(tmp_path, fault
     """
     result = run_ttp(tmp_path, flag, write(tmp_path, script), "--kill=1:20", ranks=3)
     assert (result.code, weights(result.output)) == (0, fault_free)
+
+
+NEWCOMER = """
+    import os, pathlib, threading, ttp
+
+    processor = ttp.Processor()
+    if processor.replacement and processor.rank == 1:
+        raise OSError("the port is taken")
+    if processor.replacement:
+        pathlib.Path("standby").write_text(str(os.getpid()))
+    ending = threading.Event()
+    processor.register(repair=print, save=print, stop=lambda context: ending.set())
+    try:
+        processor.start([ttp.ReplicaGroup((0, 1), 2)])
+        while not pathlib.Path("end").exists() and not ending.wait(0.01):
+            pass
+    finally:
+        pathlib.Path(f"exported-{processor.rank}-{processor.replacement}").touch()
+"""
+
+
+def test_standbys_leave_neither_an_export_nor_a_traceback(tmp_path):
+    with start_ttp(tmp_path, "--standby", write(tmp_path, NEWCOMER), ranks=2) as job:
+        job.wait_for_output("the standby for rank 1 raised OSError")
+        with job.engine() as engine:
+            wait_until(lambda: not engine.status().ranks[0].note, "the other standby")
+        job.process.send_signal(signal.SIGSTOP)  # so that nothing but the standby itself can end it
+        [standby] = [each for each in job.family() if each.pid == int((tmp_path / "standby").read_text())]
+        standby.send_signal(signal.SIGINT)
+        wait_until(lambda: standby.status() == psutil.STATUS_ZOMBIE, "its end")
+        job.process.send_signal(signal.SIGCONT)
+        (tmp_path / "end").touch()
+        assert job.finish().code == 0
+    assert sorted(path.name for path in tmp_path.glob("exported-*")) == ["exported-0-False", "exported-1-False"]
+    assert not list(tmp_path.glob("run/logs/*.json"))

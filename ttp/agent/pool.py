@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from ttp.agent import linux
 from ttp.agent.output import Pump
@@ -69,7 +70,8 @@ class Pool:
         environment = own | environment | spec.rank_environment(rank, incarnation, order.master)
         worker.tell(environment=environment, start=True, afresh=bool(own))
         worker.socket.close()
-        heading = f"ttp: a new process takes this rank, on {order.node}" * bool(incarnation)
+        doing = "prepares beside this rank's own" if beside else "takes this rank"
+        heading = f"ttp: a new process {doing}, on {order.node}" * bool(incarnation)
         for stream, pipe in enumerate(worker.pipes, start=1):
             prefix = spec.console.prefix(spec.role, rank % spec.ranks, stream)
             labels = {"rank": rank, "stream": ("stdout", "stderr")[stream - 1]} if spec.console.as_json else {}
@@ -127,10 +129,12 @@ class Pool:
             else:
                 self._changed.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), pauses_s[0] if pauses_s else None)
+                    async with asyncio.timeout(pauses_s[0] if pauses_s else None):
+                        await self._changed.wait()
                     continue
-                pauses_s.pop(0)
-                self._show_spares_a_rank()
+                if quiet.is_set():
+                    pauses_s.pop(0)
+                    self._show_spares_a_rank()
 
     def _show_spares_a_rank(self) -> None:
         if pid := next((each.pid for each in self.ranks.values() if each.exit_code is None), None):
@@ -226,7 +230,16 @@ class Pool:
             self._spares.remove(worker)
             self._discard(worker)
         elif worker.rank is not None:
+            if worker is not self.ranks.get(worker.rank):
+                self._forget_error(worker.pid, self._spec.error_file(worker.rank))
             self.on_exit(worker)
+
+    @staticmethod
+    def _forget_error(pid: int, file: Path) -> None:
+        """An understudy's would be taken for that of the rank's own process."""
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(file.read_text()).get("pid") == pid:
+                file.unlink()
 
     @staticmethod
     def _discard(worker: Worker) -> None:

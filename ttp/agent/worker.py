@@ -96,7 +96,7 @@ def _record_error(kind: type[BaseException], error: BaseException, frames: Trace
     while frames and frames.tb_frame.f_code.co_filename in launching:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(kind, error.with_traceback(frames), frames))
-    Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps({"message": text}))
+    Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps({"message": text, "pid": os.getpid()}))
 
 
 def _start_afresh(descriptor: str, kind: Any, target: str, *arguments: str) -> None:

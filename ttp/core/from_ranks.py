@@ -153,6 +153,7 @@ def _on_newcomers_message(course: Course, event: FromRank) -> None:
 
 
 def _on_understudys_message(course: Course, event: FromRank) -> None:
+    course.steering.standbys.hear(event.rank)
     match set_up_result(course.state.understudies[event.rank], event):
         case Lost() as lost:
             course.on_lost(lost)

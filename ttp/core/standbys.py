@@ -14,6 +14,10 @@ class Standbys:
         self._state, self._draining = state, draining
         self._failures: Counter[tuple[int, int]] = Counter()  # by the rank and incarnation that they stood by for
         self._reviewed: tuple[int, int, float] | None = None
+        self._heard_s: dict[int, float] = {}  # by rank
+
+    def hear(self, rank: int) -> None:
+        self._heard_s[rank] = self._state.now_s
 
     def advance(self) -> None:
         """While the ranks train and no incident is open, so that set-up takes no processor time from a recovery."""
@@ -21,6 +25,7 @@ class Standbys:
         if not state.policy.standby or REPLACE.name not in state.policy.strategies or state.stopping:
             return
         if self._situation() != self._reviewed:
+            self._drop_frozen()
             busy = state.understudies.keys() | self._draining()
             for rank in state.active():
                 if rank not in busy and self._can_have_one(rank):
@@ -34,6 +39,15 @@ class Standbys:
             self._failures[key := (rank, state.members[rank].incarnation)] += limit if unfit else 1
             if self._failures[key] >= limit:
                 state.notify(f"rank {rank} goes without a standby, until it is next replaced")
+
+    def _drop_frozen(self) -> None:
+        """Only a ready one can be judged, as a set-up may hold the GIL."""
+        state, timeout_s = self._state, self._state.policy.silence_timeout_s
+        for rank in sorted(state.understudies.keys() - self._draining()):
+            if state.understudies[rank].present and self._heard_s.get(rank, state.now_s) < state.now_s - timeout_s:
+                state.dismiss_understudy(rank)
+                state.notify(f"the standby for rank {rank} was frozen or cut off for {timeout_s:g} s")
+                self.on_lost(rank, unfit=False)
 
     def _situation(self) -> tuple[int, int, float]:
         """It runs for each rank's message, so it looks at all ranks only when this changes."""

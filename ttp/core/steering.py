@@ -33,7 +33,7 @@ class Steering:
     def __init__(self, state: JobState, schedule: Schedule, recover: Callable[[], Recovery]) -> None:
         self.halt, self.pauses = Halt(state), Pauses(state, schedule)
         self.drains, self._growth = Drains(state), Growth(state)
-        self._standbys = Standbys(state, self.drains.ranks)
+        self.standbys = Standbys(state, self.drains.ranks)
         self.departures = Departures(state, self.drains)
         self._state, self._schedule, self._recover = state, schedule, recover
         self._over_in: int | None = None  # the generation in which a rank left its loop
@@ -47,8 +47,9 @@ class Steering:
 
     def on_understudy_lost(self, rank: int, cause: str, details: str = "", *, unfit: bool = False) -> None:
         self._state.dismiss_understudy(rank)
-        self._state.notify(text := f"the new process for rank {rank} {cause}", details)
-        self._standbys.on_lost(rank, unfit=unfit)
+        role = "new process" if rank in self.drains.ranks() or not self._state.policy.standby else "standby"
+        self._state.notify(text := f"the {role} for rank {rank} {cause}", details)
+        self.standbys.on_lost(rank, unfit=unfit)
         if unfit:
             self.drains.on_unfit(rank, text)
 
@@ -71,7 +72,7 @@ class Steering:
             self.departures.advance()
             drain, returning = self.drains.advance(), self._growth.advance()
             move = drain or returning
-            self._standbys.advance()
+            self.standbys.advance()
         self.pauses.advance(self.halt.step)
         moving = move is not None and (self.halt.begun or not self._schedule.writing)
         self.halt.keep(wanted=self.pauses.wants_halt or moving)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 from ttp.core.messages import (
     Action,
@@ -63,7 +63,7 @@ class Processor:
         self.rank = environment.number("RANK", rank)
         self.world_size = environment.number("WORLD_SIZE", world_size)
         incarnation = environment.number("TTP_INCARNATION") if "TTP_INCARNATION" in os.environ else None
-        self._pid = os.getpid()
+        self._pid, self._launched = os.getpid(), incarnation is not None
         # `injector`, `standing`, `activity` and `preemption` are for ttp's own adapters, and may change.
         directory = environment.run_directory(run_dir)
         self.injector = Injector(self.rank, directory.injected.absolute())
@@ -162,7 +162,12 @@ class Processor:
                 whole_replicas=whole_replicas,
             )
         )
-        self.wait_for_verdict()
+        try:
+            self.wait_for_verdict()
+        except (SystemExit, KeyboardInterrupt, ControllerLost) as end:
+            if self._launched and not self.standing.intact:
+                self._vanish(end)
+            raise
 
     def wait_to_rejoin(self) -> bool:
         """For set-up code whose connection broke. True once the `rejoin` handler has repeated the set-up so far."""
@@ -290,6 +295,14 @@ class Processor:
         with contextlib.suppress(SystemExit, ControllerLost):
             self.wait_for_verdict()
         self._orders.close()
+
+    def _vanish(self, end: BaseException) -> NoReturn:
+        """This process never got the job's state, so a `finally` or `atexit` export would write untrained weights."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        code = end.code if isinstance(end, SystemExit) else 1
+        os._exit(code if isinstance(code, int) else 1)
 
     def _take_snapshot(self) -> None:
         if self._orders.saving.due and not self.stopped:

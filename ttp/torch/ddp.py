@@ -136,7 +136,7 @@ class Wrappers:
     def _layout(self, index: int) -> tuple[bytes, bytes, bool]:
         wrapper = self.all[index]
         if index not in self._layouts or self._layouts[index][2] != wrapper._has_rebuilt_buckets:
-            with _NoZeros():
+            with _NoZeros():  # type: ignore[no-untyped-call]
                 buckets = [bucket.parameters() for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
             # As the reducer numbered them when it was made, whichever have been frozen since.
             reduced = {id(parameter) for bucket in buckets for parameter in bucket}
