@@ -29,7 +29,7 @@ CASES = [
     Case("long-epoch", "kill", RESTARTS, 1),
     Case("slow-set-up", "kill", (*QUICK, "ttp-standby"), 1),
     *(Case("once", "kill", RESTARTS, 2, framework=name) for name in ("lightning", "trainer")),
-    *(Case(model, "none", UNHARMED, 3) for model in ("steady", "long-step")),
+    *(Case(model, "none", UNHARMED, 2) for model in ("steady", "long-step")),
 ]
 OTHERS = ["processor", "commands", "checkpoint", "transfer", "snapshots", "takeover", "scale", "simulator"]
 
@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--times", type=int, default=1, help="multiplies the repeats of each case of recovery")
     parser.add_argument("--only", nargs="+", choices=["recovery", *OTHERS], default=["recovery", *OTHERS])
+    parser.add_argument("--skip", type=int, default=0, help="the first so many cases of recovery")
     args = parser.parse_args()
     isolate()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -54,7 +55,7 @@ def main() -> None:
             if name != "recovery":
                 write(subprocess.check_output([sys.executable, HERE / f"{name}.py"], text=True))
                 continue
-            for case in CASES:
+            for case in CASES[args.skip :]:
                 cases[case] = measure(replace(case, repeats=case.repeats * args.times))
                 write(table(case, cases[case]))
                 plot(cases, args.out / "recovery.png")

@@ -15,7 +15,7 @@ from models import MODELS
 HERE = Path(__file__).resolve().parent
 NO_SPARE, LAST_SAVE = "no-spare", "last-save"
 BATCH = "SCHED_BATCH"  # before a command: the policy that ttp gives to gloo's threads
-_LIMIT_S = 240
+_STALL_S = 25
 _WAKE = 10  # steps after a fault, in which it may still slow the job
 
 
@@ -40,13 +40,8 @@ def run_trial(command: str, model: str, ranks: int, fault: str, victim: int) -> 
         python = ["chrt", "--batch", "0", sys.executable] if arguments[0] == BATCH else [sys.executable]
         arguments = [word for word in arguments if word != BATCH]
         process = psutil.Popen([*python, *arguments], cwd=HERE, env=environment, stdout=log, stderr=log)
-        try:
-            process.wait(_LIMIT_S)
-        except psutil.TimeoutExpired:
-            for started in [*process.children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    started.kill()
         path = Path(directory, "events")
+        _wait_while_moving(process, path, _STALL_S + 4 * MODELS[model].peer_timeout_s)
         events = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
         if fault == LAST_SAVE and (saved := list(Path(directory).glob("run/checkpoints/step-*"))):
             saved_s = saved[0].stat().st_ctime - time.time() + time.monotonic()  # when it got its name
@@ -57,6 +52,17 @@ def run_trial(command: str, model: str, ranks: int, fault: str, victim: int) -> 
         log.seek(0)
         print(log.read()[-2000:], file=sys.stderr)
         return None
+
+
+def _wait_while_moving(process: psutil.Popen, events: Path, limit_s: float) -> None:
+    """Ends a job that has noted nothing for so long."""
+    moved_s = time.time()
+    while psutil.wait_procs([process], 2)[1]:
+        moved_s = events.stat().st_mtime if events.exists() else moved_s
+        if time.time() - moved_s > limit_s:
+            for started in [*process.children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    started.kill()
 
 
 def _measure(events: list[list[str]], ranks: int, began_s: float) -> Trial:
