@@ -7,9 +7,10 @@ import random
 import re
 import signal
 import subprocess
+import time
 
 import pytest
-from processes import BIN, SCRIPTS, start_ttp, variants
+from processes import BIN, SCRIPTS, start_ttp, variants, wait_until
 
 from ttp.faults.spec import parse
 
@@ -95,11 +96,17 @@ def test_kills_from_outside_at_any_instant(rig, tmp_path, limit):
     assert rig.results() == rig.expected(options)
 
 
-def test_a_simulated_schedule_of_faults_replays_on_a_real_job(rig):
+def test_a_simulated_schedule_of_faults_replays_on_a_real_job(rig, pool):
     classes = [{"effect": effect, "mtbf": 3} for effect in ("process", "error")]
     (rig.directory / "faults.json").write_text(json.dumps({"faults": classes, "rand_seed": 1}))
     flags = ["--ranks=4", "--days=0.00003", "--start-time=0", "--spares=0", "--runs=1", "--write-faults=schedule"]
     subprocess.run([BIN / "ttp", "simulate", "faults.json", *flags], cwd=rig.directory, check=True)
     schedule = (rig.directory / "schedule").read_text()
     assert sorted(each.failure for each in parse(schedule)) == ["kill", "uce-lost", "uce-lost"]
-    assert rig.run_exactly(inject=schedule).incidents and sum(rig.process_counts()) == 5
+    rig.allow(5)  # or the job could end before the last fault is due
+    running = pool.submit(rig.run_exactly, inject=schedule)
+    wait_until((rig.directory / "held-5").exists, "step 5")
+    due = time.time() + max(map(float, re.findall(r"time>([\d.]+)", schedule)))
+    wait_until(lambda: time.time() > due, "the last fault's time")
+    rig.allow(99)
+    assert running.result().incidents and sum(rig.process_counts()) == 5
