@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# pip compiles what it installs, but not this checkout, which each process would then compile again.
+unexport PYTHONDONTWRITEBYTECODE
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Iproto proto/ttp/wire/*.proto
 
 .PHONY: demo test test-slow test-thorough test-clusters simulation lint proto check-proto test-oldest check-install bench-all bench bench-gpu chaos
