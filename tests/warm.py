@@ -22,7 +22,6 @@ from pathlib import Path
 
 from ttp.agent import linux, template
 
-_SET_CHILD_SUBREAPER, _SET_PDEATHSIG = 36, 1
 _MAX_BYTES = 1 << 18
 _libc = ctypes.CDLL(None)
 
@@ -36,12 +35,12 @@ class Launcher(subprocess.Popen):
 
     def _execute_child(self, *_):
         request, log = self._request
-        _libc.prctl(_SET_CHILD_SUBREAPER, 1)
+        linux.adopt_orphans()
         try:
             socket.send_fds(_server(), [request], [log])
             self.pid, self._child_created = int(_server().recv(64)), True
         finally:
-            _libc.prctl(_SET_CHILD_SUBREAPER, 0)
+            linux._prctl(linux._PR_SET_CHILD_SUBREAPER, 0)
 
 
 @functools.cache
@@ -92,7 +91,7 @@ def _become_template(bell):
     os.setsid()
     with bell:
         waker = bell.accept()[0]
-    _libc.prctl(_SET_PDEATHSIG, 0)
+    linux._prctl(linux._PR_SET_PDEATHSIG, 0)
     request, received, *_ = socket.recv_fds(waker, _MAX_BYTES, 250)
     arguments, environment, numbers = json.loads(request)
     moved = [fcntl.fcntl(each, fcntl.F_DUPFD, 512) for each in received]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ttp.agent import linux
 from ttp.agent.output import Pump
-from ttp.agent.spec import NodeSpec
+from ttp.agent.spec import Instruction, NodeSpec
 from ttp.core.messages import Replace
 from ttp.errors import TtpError
 from ttp.storage import shelves
@@ -32,9 +32,9 @@ class Worker:
     incarnation: int = 0
     exit_code: int | None = None
 
-    def tell(self, **request: object) -> None:
+    def tell(self, instruction: Instruction) -> None:
         with contextlib.suppress(ConnectionError):  # Its exit is reported in the usual way.
-            self.socket.send(json.dumps(request).encode())
+            self.socket.send(json.dumps(vars(instruction)).encode())
 
 
 class Pool:
@@ -68,7 +68,7 @@ class Pool:
         spec.error_file(rank).unlink(missing_ok=True)
         own = spec.own_environment(rank)
         environment = own | environment | spec.rank_environment(rank, incarnation, order.master)
-        worker.tell(environment=environment, start=True, afresh=bool(own))
+        worker.tell(Instruction(environment, start=True, afresh=bool(own)))
         worker.socket.close()
         doing = "prepares beside this rank's own" if beside else "takes this rank"
         heading = f"ttp: a new process {doing}, on {order.node}" * bool(incarnation)
@@ -121,7 +121,7 @@ class Pool:
             if len(self._spares) < self._spec.spares:
                 spare = await self._fork()
                 if spare.exit_code is None:
-                    spare.tell(environment=environment(), start=False)
+                    spare.tell(Instruction(environment()))
                     self._spares.append(spare)
                     pauses_s = list(_LESSONS_S)
                 else:
@@ -139,7 +139,7 @@ class Pool:
     def _show_spares_a_rank(self) -> None:
         if pid := next((each.pid for each in self.ranks.values() if each.exit_code is None), None):
             for spare in self._spares[:8]:  # those that are next
-                spare.tell(like=pid)
+                spare.tell(Instruction(like=pid))
 
     def signal_ranks(self, number: int) -> None:
         for worker in self._live.values():

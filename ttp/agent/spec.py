@@ -14,6 +14,16 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """From the launcher to a worker that has no rank yet."""
+
+    environment: dict[str, str] = field(default_factory=dict)
+    start: bool = False  # or else go on waiting, as a spare
+    afresh: bool = False  # in a new interpreter
+    like: int = 0  # the pid of a rank, whose pages it is to copy
+
+
+@dataclass(frozen=True)
 class Console:
     """Which output reaches the console. Streams are masks by local rank: 1 is stdout and 2 is stderr."""
 

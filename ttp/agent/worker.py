@@ -15,13 +15,13 @@ from typing import Any
 from ttp.agent import linux, pages
 from ttp.agent.preload import import_root, tell_rank
 from ttp.agent.sources import Sources
-from ttp.agent.spec import Program
+from ttp.agent.spec import Instruction, Program
 from ttp.errors import TtpError
 
 
 def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pid: int) -> None:
     _reseed()
-    inherited = pages.writable()
+    inherited: list[range] = []
     with launcher:
         while True:
             try:
@@ -30,13 +30,14 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
                 data = b""
             if not data:
                 os._exit(0)
-            request = json.loads(data)
-            if "like" in request:
-                pages.copy_like(request["like"], inherited)
+            request = Instruction(**json.loads(data))
+            if request.like:
+                pages.copy_like(request.like, inherited)
                 continue
-            os.environ.update(request["environment"])
-            if request["start"]:
+            os.environ.update(request.environment)
+            if request.start:
                 break
+            inherited = pages.writable()  # before it maps any of its own
             _warm_up()
     linux.die_with_parent()
     if os.getppid() != launcher_pid:
@@ -44,7 +45,7 @@ def run(launcher: socket.socket, program: Program, sources: Sources, launcher_pi
     if program.kind == "executable":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited.
         os.execvp(program.target, [program.target, *program.arguments])
-    if request["afresh"]:  # The libraries that are loaded have read the environment already.
+    if request.afresh:  # The libraries that are loaded have read the environment already.
         arguments = [str(sources.bequeath()), program.kind, program.target, *program.arguments]
         os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", __name__, *arguments])
     tell_rank()

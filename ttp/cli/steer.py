@@ -7,7 +7,7 @@ import click
 
 from ttp.cli.addressing import Target, addressing, show_json
 from ttp.cli.terminal import printable
-from ttp.core.strategies import STRATEGY_NAMES
+from ttp.core.strategies import STRATEGY_NAMES, allowed_strategies
 from ttp.storage.run_dir import RunDir
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ def grow(target: Target) -> None:
 @addressing
 def strategy(target: Target, strategies: tuple[str, ...], now: str | None, parameter: str) -> None:
     """Show the strategies that are allowed, or allow those in the comma-separated LIST."""
-    names = [name.strip() for text in strategies for name in text.split(",") if name.strip()]
-    if strategies and (not names or not set(names) <= set(STRATEGY_NAMES)):
+    names = allowed_strategies(strategies)
+    if strategies and not names:
         raise click.UsageError(f"{' '.join(strategies)!r} is no list of strategies. Use {', '.join(STRATEGY_NAMES)}.")
     if (names and now) or (parameter and not (names or now)):
         raise click.UsageError("give either LIST or --now. --parameter goes with one of them.")

@@ -10,8 +10,8 @@ _REVIEW_S = 10
 
 
 class Standbys:
-    def __init__(self, state: JobState, draining: Callable[[], Set[int]]) -> None:
-        self._state, self._draining = state, draining
+    def __init__(self, state: JobState, draining: Callable[[], Set[int]], lose: Callable[[int, str], None]) -> None:
+        self._state, self._draining, self._lose = state, draining, lose
         self._failures: Counter[tuple[int, int]] = Counter()  # by the rank and incarnation that they stood by for
         self._reviewed: tuple[int, int, float] | None = None
         self._heard_s: dict[int, float] = {}  # by rank
@@ -45,9 +45,7 @@ class Standbys:
         state, timeout_s = self._state, self._state.policy.silence_timeout_s
         for rank in sorted(state.understudies.keys() - self._draining()):
             if state.understudies[rank].present and self._heard_s.get(rank, state.now_s) < state.now_s - timeout_s:
-                state.dismiss_understudy(rank)
-                state.notify(f"the standby for rank {rank} was frozen or cut off for {timeout_s:g} s")
-                self.on_lost(rank, unfit=False)
+                self._lose(rank, f"was frozen or cut off for {timeout_s:g} s")
 
     def _situation(self) -> tuple[int, int, float]:
         """It runs for each rank's message, so it looks at all ranks only when this changes."""

@@ -33,7 +33,7 @@ class Steering:
     def __init__(self, state: JobState, schedule: Schedule, recover: Callable[[], Recovery]) -> None:
         self.halt, self.pauses = Halt(state), Pauses(state, schedule)
         self.drains, self._growth = Drains(state), Growth(state)
-        self.standbys = Standbys(state, self.drains.ranks)
+        self.standbys = Standbys(state, self.drains.ranks, self.on_understudy_lost)
         self.departures = Departures(state, self.drains)
         self._state, self._schedule, self._recover = state, schedule, recover
         self._over_in: int | None = None  # the generation in which a rank left its loop

@@ -69,6 +69,6 @@ CHOICE_OF_STRATEGIES = f"one or more of {', '.join(STRATEGY_NAMES)}"
 
 def allowed_strategies(given: str | Iterable[str]) -> tuple[str, ...]:
     """In the ladder's order, with the save that is always allowed. Empty if the choice is not valid."""
-    names = {name.strip() for name in (given.split(",") if isinstance(given, str) else given)} - {""}
+    names = {name.strip() for name in (given if isinstance(given, str) else ",".join(given)).split(",")} - {""}
     valid = names and names <= set(STRATEGY_NAMES)
     return tuple(name for name in STRATEGY_NAMES if valid and name in (*names, SAVE.name))

@@ -118,7 +118,7 @@ class Engine:
 
     def allow(self, strategies: Iterable[str], parameter: str = "") -> Result:
         """Changes the strategies that are allowed. Handlers get `parameter` from now on."""
-        names = strategies.split(",") if isinstance(strategies, str) else strategies
+        names = [strategies] if isinstance(strategies, str) else strategies
         return self._ask(requests.AllowRequest(tuple(names), parameter))
 
     def stop_training(self, faults: Iterable[RankFault] = ()) -> Result:

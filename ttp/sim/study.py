@@ -150,13 +150,15 @@ class _Study:
         return list(map(self._row, plans))
 
     def _row(self, plan: Plan) -> Row:
-        """An interval that differs from job to job is given for the largest."""
-        scenario, estimate, policy = self._scenario, Estimate.of(self._runs[plan]), plan.policy
+        scenario, estimate = self._scenario, Estimate.of(self._runs[plan])
         with_spares = estimate.goodput * scenario.nodes / (scenario.nodes + plan.spares)
-        job = max(scenario.jobs, key=lambda job: job.nodes)
-        if policy:
-            interval_s = policy.checkpoint_s or policy.checkpoint_steps * job.hardware.step_s
-            return Row(name_policy(policy.strategies), plan.spares, interval_s, estimate, with_spares)
+        name = name_policy(plan.policy.strategies) if plan.policy else BASELINE
+        return Row(name, plan.spares, self._interval_s(plan), estimate, with_spares)
+
+    def _interval_s(self, plan: Plan) -> float:
+        """One that differs from job to job is given for the largest."""
+        scenario, job = self._scenario, max(self._scenario.jobs, key=lambda job: job.nodes)
+        if plan.policy:
+            return plan.policy.checkpoint_s or plan.policy.checkpoint_steps * job.hardware.step_s
         steps = checkpoint_steps(job.hardware, scenario.faults.mtbf_s * scenario.nodes / job.nodes, plan.factor)
-        interval_s = steps * job.hardware.step_s if scenario.faults.count(1) else 0
-        return Row(BASELINE, plan.spares, interval_s, estimate, with_spares)
+        return steps * job.hardware.step_s if scenario.faults.count(1) else 0

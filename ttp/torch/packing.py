@@ -138,6 +138,11 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     return str(tensor.dtype), tuple(tensor.shape), tuple(order), "cpu" if tensor.is_cpu else tensor.device.type
 
 
+def extent(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that show the same memory in the same way."""
+    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def allocate(spec: Spec) -> torch.Tensor:
     dtype, shape, order, device = spec
     return torch.empty_permuted(shape, order, dtype=_dtype(dtype), device=devices.of_type(device))
@@ -278,7 +283,7 @@ class _Pickler(pickle.Pickler):
             self.small.append(raw_bytes(tensor))
             self._offset += padding + tensor.nbytes
             return _small_tensor, (self._offset - tensor.nbytes, spec_of(tensor))
-        identity = (tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())  # tied weights
+        identity = extent(tensor)  # tied weights
         if identity not in self._indices:
             self._indices[identity] = len(self.large)
             self.large.append(tensor.detach())

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from ttp.errors import UsageError
 from ttp.torch import generators
 from ttp.torch.dtensors import local
+from ttp.torch.packing import extent
 
 
 class Part:
@@ -121,11 +122,7 @@ def _loads_plainly(module: torch.nn.Module) -> bool:
 def _is_same(own: object, given: object) -> bool:
     if type(own) is not torch.Tensor or type(given) is not torch.Tensor or own.layout is not torch.strided:
         return False
-    return given.layout is torch.strided and _extent(own) == _extent(given)
-
-
-def _extent(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return given.layout is torch.strided and extent(own) == extent(given)
 
 
 def _address(tensor: torch.Tensor) -> int:
