@@ -110,3 +110,27 @@ def test_plain_pytorch_loads_the_checkpoint_and_another_model_is_refused(tmp_pat
     assert (other.code, other.checkpoints) == (1, ["step-000000003"])
     other = run_ttp(tmp_path, write(tmp_path, SMALL.replace("AdamW", "Adamax")), 8, ranks=2)
     assert "has optimizer as AdamW, which this script does not" in other.output
+
+
+def test_a_loader_that_forks_during_a_checkpoint_inherits_no_import_lock(tmp_path):
+    script = """
+        import sys, threading, torch, ttp.torch
+
+        def note_import(event, arguments):
+            if event == "import" and threading.current_thread().name == "ttp-checkpoint":
+                print("the writer imports", arguments[0])
+
+        sys.addaudithook(note_import)
+        job = ttp.torch.init()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        optimizer = torch.optim.AdamW(model.parameters())
+        job.protect(model=model, optimizer=optimizer)
+        for step in job.steps(3):
+            with step:
+                model(torch.randn(4)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    result = run_ttp(tmp_path, write(tmp_path, script), ranks=1)
+    assert (result.code, result.checkpoints) == (0, ["step-000000003"])
+    assert "the writer imports" not in result.output

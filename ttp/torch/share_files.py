@@ -13,6 +13,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+# `torch.save` would import it on the writer's thread. A loader's worker that was forked just then would inherit the
+# module's lock, and hang in `torch.load`.
+import torch.utils.serialization
+
 from ttp.errors import TtpError
 from ttp.torch.dtensors import Place
 from ttp.torch.packing import Packed, Spec, allocate, checksum, dumps, loads, unpack
@@ -83,18 +87,18 @@ def read(folder: Path, structure: Structure, names: Collection[str]) -> Share:
 
 
 def save_plain(folder: Path, state: dict[str, Any]) -> None:
-    _in_this_process(dcp.save, state, folder)
+    _in_this_process(dcp.save, state, storage_writer=dcp.FileSystemWriter(folder))
 
 
 def load_plain(folder: Path, state: dict[str, Any]) -> None:
-    _in_this_process(dcp.load, state, folder)
+    _in_this_process(dcp.load, state, storage_reader=dcp.FileSystemReader(folder))
 
 
-def _in_this_process(operation: Callable[..., object], state: dict[str, Any], folder: Path) -> None:
+def _in_this_process(operation: Callable[..., object], state: dict[str, Any], **storage: object) -> None:
     # `catch_warnings` would undo the training thread's filters.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
-        operation(state, checkpoint_id=folder, no_dist=True)
+        operation(state, no_dist=True, **storage)
     except dcp.CheckpointException as failure:  # which is not an `Exception`
         raise next(iter(failure.failures.values()))[0] from None
 
