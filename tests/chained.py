@@ -36,6 +36,8 @@ class Chained:
         ]
         for number, host in enumerate(self.hosts):
             self.launch(host, f"--node-rank={number}")
+        for host in self.hosts[nodes:]:
+            self.launchers[host].wait_for_output(f"node {host.name} has joined as a spare")
         self.wait_for_backups(min(2, nodes + spares - 1))
         self.wait_for_steps()
         return self.hosts
