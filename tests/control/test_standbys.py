@@ -18,7 +18,7 @@ from ttp.core.messages import (
 )
 from ttp.core.policy import Policy
 from ttp.core.replicas import declare
-from ttp.core.requests import DrainRequest
+from ttp.core.requests import AllowRequest, DrainRequest
 
 
 def standing_by():
@@ -64,6 +64,14 @@ def test_a_standby_that_is_ready_and_falls_silent_is_replaced():
         cluster.wait(1)
     assert cluster.understudies == {2: 2} and not cluster.reports
     assert "the standby for rank 2 was frozen or cut off for 5 s" in cluster.notices
+
+
+def test_standbys_go_while_replace_is_not_allowed():
+    cluster = standing_by()
+    cluster.ask(AllowRequest(("retry",)))
+    assert not cluster.job.state.understudies
+    cluster.ask(AllowRequest(("replace",)))
+    assert cluster.job.state.understudies.keys() == {0, 1, 2, 3}
 
 
 def test_a_drain_gets_a_new_process():

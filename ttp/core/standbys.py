@@ -22,9 +22,13 @@ class Standbys:
     def advance(self) -> None:
         """While the ranks train and no incident is open, so that set-up takes no processor time from a recovery."""
         state = self._state
-        if not state.policy.standby or REPLACE.name not in state.policy.strategies or state.stopping:
+        if not state.policy.standby or state.stopping:
             return
-        if self._situation() != self._reviewed:
+        if REPLACE.name not in state.policy.strategies:
+            for rank in sorted(state.understudies.keys() - self._draining()):
+                state.dismiss_understudy(rank)
+            self._reviewed = None
+        elif self._situation() != self._reviewed:
             self._drop_frozen()
             busy = state.understudies.keys() | self._draining()
             for rank in state.active():
