@@ -147,3 +147,28 @@ def test_standbys_leave_neither_an_export_nor_a_traceback(tmp_path):
         assert job.finish().code == 0
     assert sorted(path.name for path in tmp_path.glob("exported-*")) == ["exported-0-False", "exported-1-False"]
     assert not list(tmp_path.glob("run/logs/*.json"))
+
+
+def test_ctrl_c_does_not_have_a_replacement_export_from_its_set_up(tmp_path):
+    script = """
+        import os, pathlib, threading, ttp
+
+        processor, stop = ttp.Processor(), threading.Event()
+        processor.register(repair=print, save=print, stop=lambda context: stop.set())
+        try:
+            if processor.replacement:
+                print("loading data")
+                threading.Event().wait()
+            processor.start([ttp.ReplicaGroup((0, 1), 2)])
+            if processor.rank == 1:
+                os._exit(1)
+            stop.wait()
+            processor.wait_for_verdict()
+        finally:
+            pathlib.Path(f"exported-{processor.rank}").touch()
+    """
+    with start_ttp(tmp_path, write(tmp_path, script), ranks=2) as job:
+        job.wait_for_output("loading data")
+        job.process.send_signal(signal.SIGINT)
+        assert job.finish().code == 1
+    assert [path.name for path in tmp_path.glob("exported-*")] == ["exported-0"]

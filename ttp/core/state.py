@@ -287,7 +287,12 @@ class JobState:
                 f"rank {self.carriers[0]} stood in for rank 0 to the end. If the script noted its rank in its set-up, "
                 "its export has not run: run the job again with the same --run-dir, which goes straight to the end"
             )
-        absent = [r for r, m in enumerate(self.members) if r in self.carriers or (outcome.stopped and not m.present)]
+        absent = [
+            rank
+            for rank, member in enumerate(self.members)
+            # A signal would have a new process run the script's `finally`, with untrained weights.
+            if rank in self.carriers or member.is_new_and_setting_up or (outcome.stopped and not member.present)
+        ]
         for rank in list(self.understudies):
             self.dismiss_understudy(rank)
         for rank in absent:
