@@ -105,6 +105,7 @@ def test_a_notice_to_all_nodes_saves_the_job(job):
     assert (job.incidents()[-1].strategy, job.incidents()[-1].step) == ("save", max(job.commits())[0])
 
 
+@pytest.mark.thorough
 def test_a_new_first_node_waits_for_the_survivor_to_be_saved(job):
     """A scheduler sends one at once. Starting from the last checkpoint would throw the survivor's steps away."""
     job.env["TTP_QUORUM_TIMEOUT"] = "6"

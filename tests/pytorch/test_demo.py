@@ -15,6 +15,7 @@ def test_the_demo_survives_both_faults_with_the_weights_of_plain_ddp(tmp_path):
     assert "identical, bit for bit" in result.output
 
 
+@pytest.mark.thorough
 def test_the_ddp_example_runs(tmp_path):
     result = run_ttp(tmp_path, ROOT / "examples" / "ddp_training.py", 250, ranks=2)
     assert result.code == 0

@@ -77,6 +77,7 @@ def test_forked_workers_cause_no_hang_noise_or_orphans(tmp_path):
     assert all(line.startswith(f"ttp: {start}") for line, start in zip(lines, expected, strict=True))
 
 
+@pytest.mark.thorough
 def test_a_death_is_seen_without_a_launcher_though_a_child_lives_on(tmp_path):
     script = write(tmp_path, FORKING.replace("202", "4").replace("200", "2"))
     flags = ["--run-dir=run", "--world-size=2", "--strategies=save"]

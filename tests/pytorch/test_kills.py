@@ -60,7 +60,7 @@ def test_three_ranks_are_killed_in_one_step(rig):
     assert [incident["ranks"] for incident in result.incidents] == [[0, 1, 3]]
 
 
-@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("ranks", [2, *variants(5)])
 def test_other_world_sizes(rig, ranks):
     rig.run_exactly("kill:0:3:backward", f"kill:{ranks - 1}:6:updated", "raise:1:9:forward", ranks=ranks)
 

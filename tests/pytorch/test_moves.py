@@ -65,6 +65,7 @@ def test_pause_save_drain_and_stop_each_with_a_fault_in_its_middle(rig, pool):
     assert rig.run().code == 0 and rig.results() == rig.expected()
 
 
+@pytest.mark.thorough
 def test_a_budget_of_three_outlasts_ten_drains_and_a_bug_still_stops_the_job(rig, pool):
     """Field case 18."""
     options, flags = "--workers 0 --steps 24", ("--failure-budget=3",)

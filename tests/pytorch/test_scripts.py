@@ -33,6 +33,7 @@ def test_exact_with(rig, options):
     rig.run_exactly(*MIXED, options=options)
 
 
+@pytest.mark.thorough
 def test_a_second_update_in_one_step(rig):
     rig.run_exactly(
         "kill:1:0:second", "kill:0:4:second", "raise:2:7:second", options="--with second-update --with no-dicts"

@@ -122,6 +122,7 @@ def test_ranks_that_only_looked_like_replicas_are_not_repaired_from_each_other(s
     assert "resuming at step 14" in sharded.run_exactly(options=options, redone=8).output
 
 
+@pytest.mark.thorough
 def test_with_too_little_memory_it_says_so_and_relies_on_checkpoints(sharded):
     result = sharded.run_exactly(
         "1:9:saved", options="--layout=fsdp", limit="--snapshot-limit=1000", flags=["--checkpoint-every=8"], redone=2

@@ -20,6 +20,7 @@ def grow(rig, engine, *, then_allow):
         return growing.result()
 
 
+@pytest.mark.thorough
 def test_four_three_two_four_across_epochs_with_an_uneven_last_batch(rig):
     # An epoch has 6 steps, and the last has 2 samples for each rank.
     options = "--with double --with counter --with last-index --with clip --samples 88 --steps 26"

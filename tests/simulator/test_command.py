@@ -35,6 +35,7 @@ def test_the_recommendation_is_the_sweeps_best_and_each_policy_adds_up():
     assert restart["goodput"] < ttp["goodput"] > save_only["goodput"] and ttp["restarts"] < save_only["restarts"]
 
 
+@pytest.mark.thorough
 def test_the_sweep_narrows_in_on_a_few_spares_though_a_burst_takes_many(tmp_path):
     faults = [{"mtbf": "6h", "repair": "4h"}, {"scope": "rack", "mtbf": "2d", "repair": "1m"}]
     flags = (saved(tmp_path, {"nodes_per_rack": 32, "faults": faults}), "--ranks=2048", "--days=5", "--runs=1")
