@@ -112,7 +112,8 @@ def test_plain_pytorch_loads_the_checkpoint_and_another_model_is_refused(tmp_pat
     assert "has optimizer as AdamW, which this script does not" in other.output
 
 
-def test_a_loader_that_forks_during_a_checkpoint_inherits_no_import_lock(tmp_path):
+def test_the_checkpoints_writer_imports_nothing(tmp_path):
+    """A loader's worker that was forked meanwhile would inherit the module's lock."""
     script = """
         import sys, threading, torch, ttp.torch
 
