@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from ttp.cli.addressing import Target, addressing, show_json
+from ttp.cli.importing import importing
 from ttp.cli.terminal import describe, printable, reporting_errors, say, table
 from ttp.errors import ControllerLost, TtpError
 from ttp.storage import checkpoints
@@ -34,22 +35,14 @@ _MAX_NAMES = 8
 @addressing
 def status(target: Target, watch: bool) -> None:
     """Show what the job and each of its ranks are doing."""
-    from rich.console import Console
-    from rich.live import Live
-
-    console = Console()
     try:
-        with target.connect(only_reading=True) as engine, contextlib.ExitStack() as stack:
-            live = (
-                stack.enter_context(Live(console=console, auto_refresh=False))
-                if watch and console.is_terminal and not target.as_json
-                else None
-            )
-            for each in _statuses(engine, watch=watch):
-                if target.as_json:
+        with target.connect(only_reading=True) as engine:
+            statuses = _statuses(engine, watch=watch)
+            if target.as_json:
+                for each in statuses:
                     show_json(each)
-                else:
-                    live.update(_render(each), refresh=True) if live else console.print(_render(each))
+            else:
+                _show(statuses, in_place=watch)
     except ControllerLost as error:
         saved = checkpoints.steps(RunDir(target.run_dir).checkpoints) if target.run_dir else []
         raise ControllerLost(
@@ -121,6 +114,22 @@ def _statuses(engine: "Engine", *, watch: bool) -> Iterator["JobStatus"]:
         yield dataclasses.replace(last, stage="ended", detail="", training_ranks=0, offer=None, ranks=())
     except KeyboardInterrupt:
         pass
+
+
+def _show(statuses: Iterator["JobStatus"], *, in_place: bool) -> None:
+    with importing():
+        from rich.console import Console
+
+    console = Console()
+    if in_place and console.is_terminal:
+        from rich.live import Live
+
+        with Live(console=console, auto_refresh=False) as live:
+            for each in statuses:
+                live.update(_render(each), refresh=True)
+    else:
+        for each in statuses:
+            console.print(_render(each))
 
 
 def _render(status: "JobStatus") -> "RenderableType":

@@ -4,8 +4,6 @@ import ipaddress
 import os
 import socket
 
-import psutil
-
 from ttp.errors import UsageError
 
 
@@ -56,6 +54,8 @@ def route_to(host: str) -> str:
 
 def of_interfaces(name: str | None = None) -> list[str]:
     """IPv4 first. With no name, those of all interfaces that are up, but for loopback."""
+    import psutil  # The commands that only parse an address need not wait for it.
+
     up = {each for each, stats in psutil.net_if_stats().items() if stats.isup}
     return [
         each.address
