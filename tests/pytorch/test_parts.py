@@ -32,3 +32,10 @@ def test_state_that_is_in_place_counts_as_written_and_other_state_is_copied():
     assert weight._version > before
     part.load(part.state() | {"1.weight": other[1].weight.detach()})
     assert torch.equal(weight, other[1].weight)
+
+
+def test_an_empty_buffer_does_not_make_state_that_is_in_place_load_again():
+    model = nn.Linear(2, 2)
+    model.register_buffer("none_yet", torch.empty(0))
+    part = Module(model)
+    assert part._has_in_place(part.state())

@@ -140,7 +140,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 def extent(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for two tensors that show the same memory in the same way."""
-    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def allocate(spec: Spec) -> torch.Tensor:
@@ -283,7 +283,7 @@ class _Pickler(pickle.Pickler):
             self.small.append(raw_bytes(tensor))
             self._offset += padding + tensor.nbytes
             return _small_tensor, (self._offset - tensor.nbytes, spec_of(tensor))
-        identity = extent(tensor)  # tied weights
+        identity = extent(tensor) if tensor.data_ptr() else (id(tensor),)  # tied weights
         if identity not in self._indices:
             self._indices[identity] = len(self.large)
             self.large.append(tensor.detach())
