@@ -25,7 +25,7 @@ class Standbys:
         if not state.policy.standby or state.stopping:
             return
         if REPLACE.name not in state.policy.strategies:
-            for rank in sorted(state.understudies.keys() - self._draining()):
+            for rank in self._standing_by():
                 state.dismiss_understudy(rank)
             self._reviewed = None
         elif self._situation() != self._reviewed:
@@ -47,9 +47,13 @@ class Standbys:
     def _drop_frozen(self) -> None:
         """Only a ready one can be judged, as a set-up may hold the GIL."""
         state, timeout_s = self._state, self._state.policy.silence_timeout_s
-        for rank in sorted(state.understudies.keys() - self._draining()):
+        for rank in self._standing_by():
             if state.understudies[rank].present and self._heard_s.get(rank, state.now_s) < state.now_s - timeout_s:
                 self._lose(rank, f"was frozen or cut off for {timeout_s:g} s")
+
+    def _standing_by(self) -> list[int]:
+        """A drain's understudies are the drain's to end."""
+        return sorted(self._state.understudies.keys() - self._draining())
 
     def _situation(self) -> tuple[int, int, float]:
         """It runs for each rank's message, so it looks at all ranks only when this changes."""

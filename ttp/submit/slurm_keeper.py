@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ttp.core.messages import PREEMPTING, REQUEUE_EXIT_CODE
@@ -50,11 +50,9 @@ class Keeper:
         self._book.note_first_step(self._saved_step())
         workers = self._start(self._slurm.task_step(WORKER, None, job.node.cpus, self._attempt))
         for name, role in job.side_roles.items():
-            for index in range(role.count):
-                if role.asks_for_any:
-                    say(f"the side role {name}-{index} is job {self._extras.submit(name, index, role, '--requeue')}")
-                else:
-                    self._start_role(name, index)
+            for index in range(role.count * role.asks_for_any):
+                say(f"the side role {name}-{index} is job {self._extras.submit(name, index, role, '--requeue')}")
+        self._start_roles()
 
         def workers_end_within(seconds: float) -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -75,11 +73,7 @@ class Keeper:
                     if keeper not in self._nodes() and queued(self._id, "%T") == "RUNNING":
                         break
         say(f"the batch script was lost with {keeper}, and {self._node} takes its place")
-        steps = self._steps()
-        for name, role in self._job.side_roles.items():
-            for index in range(role.count * (not role.asks_for_any)):
-                if f"{name}-{index}" not in steps:
-                    self._start_role(name, index)
+        self._start_roles(running=self._steps())
 
         def workers_end_within(seconds: float) -> bool:
             time.sleep(seconds)
@@ -139,6 +133,13 @@ class Keeper:
 
     def _start(self, command: list[str]) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(command, env=outside_of_job() | {"SLURM_JOB_ID": self._id})
+
+    def _start_roles(self, running: Collection[str] = ()) -> None:
+        """Those that run within this allocation."""
+        for name, role in self._job.side_roles.items():
+            for index in range(role.count):
+                if not role.asks_for_any and f"{name}-{index}" not in running:
+                    self._start_role(name, index)
 
     def _start_role(self, role: str, index: int) -> None:
         step = self._start(self._slurm.task_step(role, index, None, self._attempt))
