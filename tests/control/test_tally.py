@@ -18,7 +18,7 @@ from ttp.core.overview import survey
 from ttp.core.policy import Budget
 from ttp.core.requests import PauseRequest
 from ttp.core.tally import MAX_SAMPLES, Doing, Loss, Tally
-from ttp.core.words import name_duration
+from ttp.core.words import name_duration, name_size
 from ttp.page import render
 from ttp.storage import overviews
 from ttp.storage.run_dir import RunDir
@@ -126,3 +126,8 @@ def test_a_stored_overview_reads_back_and_a_damaged_or_newer_one_is_explained(tm
 def test_durations_are_named_in_two_units_at_most():
     names = {0: "0 s", 0.0824: "82 ms", 0.9999: "1.0 s", 59.96: "1 min", 7500: "2 h 5 min", 3e6: "34 d 17 h"}
     assert {seconds: name_duration(seconds) for seconds in names} == names
+
+
+def test_sizes_are_named_to_three_digits():
+    names = {0: "0 B", 999: "999 B", 40_960: "41 kB", 999_700: "1 MB", 1.254e9: "1.25 GB"}
+    assert {size: name_size(size) for size in names} == names

@@ -49,7 +49,7 @@ def test_state_with_no_replica_comes_back_from_a_snapshot_though_all_ranks_are_l
     )
     assert story(result) == [("reload", ranks) for ranks in (*KILLED, [0, 1, 2, 3])]
     assert sharded.process_counts() == [3, 4, 3, 3]
-    assert re.search(r"no replica; snapshots cover the loss of any ranks, in \d+ MB of host memory", result.output)
+    assert re.search(r"no replica; snapshots cover the loss of any ranks, in \S+ [kM]B of host memory", result.output)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_with_too_little_memory_it_says_so_and_relies_on_checkpoints(sharded):
     result = sharded.run_exactly(
         "1:9:saved", options="--layout=fsdp", limit="--snapshot-limit=1000", flags=["--checkpoint-every=8"], redone=2
     )
-    assert re.search("protecting model.* snapshots would take 1 MB .* relies on checkpoints", result.output)
+    assert re.search(r"protecting model.* snapshots would take [\d.]+ kB .* relies on checkpoints", result.output)
     assert [(each["strategy"], each["step"]) for each in result.incidents] == [("reload", 8)]
 
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from signal import SIGABRT
 
 from ttp.core.messages import DISCONNECTED, Checksums, Fault, Lost, Received
-from ttp.core.words import name_ranks
+from ttp.core.words import name_ranks, name_size
 from ttp.errors import FaultKind
 
 _SLOW_RESTORE_S = 2
@@ -64,9 +64,7 @@ class IncidentReport:
             result = f"{self.strategy} took {seconds}, resumed at step {self.step}{shrunk}, {redone}"
             result += ", its update skipped" * self.skipped
             if self.route and self.phases_s.get("restore", 0) >= _SLOW_RESTORE_S:
-                result += (
-                    f"; {self.transferred / 1e6:.1f} MB moved, at {self.transfer_rate / 1e6:.2f} MB/s {self.route}"
-                )
+                result += f"; {name_size(self.transferred)} moved, at {name_size(self.transfer_rate)}/s {self.route}"
         elif self.strategy:
             result = f"{self.strategy} took {seconds}, step {self.step} saved"
         else:

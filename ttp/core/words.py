@@ -23,6 +23,13 @@ def name_duration(seconds: float) -> str:
     return f"{whole} {large}" + f" {rest // small_s} {small}" * (rest >= small_s)
 
 
+def name_size(size: float) -> str:
+    """Such as "512 B" or "1.25 GB"."""
+    units = ((1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+    scale, unit = next((each for each in units if size >= each[0] * 0.9995), (1, "B"))
+    return f"{size / scale:.3g} {unit}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 2" or "ranks 0-5, 7"."""
     runs: list[list[int]] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from statistics import median_low
 
-from ttp.core.words import name_duration
+from ttp.core.words import name_duration, name_size
 from ttp.sim.description import Effect
 from ttp.sim.faults import Generated, Rate
 from ttp.sim.hardware import Hardware
@@ -20,23 +20,17 @@ def list_assumptions(scenario: Scenario, runs: int) -> dict[str, str]:
         "Jobs": _name_jobs(scenario),
         "Faults": _name_faults(scenario),
         "Step": f"{typical(lambda h: h.step_s)}, and ttp adds {typical(lambda h: h.overhead, '{:.1%}'.format)}",
-        "State": f"{typical(lambda h: h.state_size, _name_size)} in one copy; {typical(lambda h: h.transfer_s)} to "
-        f"repair a rank, at {typical(lambda h: h.bandwidth, _name_size)}/s",
-        "Checkpoint": f"a stall of {typical(lambda h: h.stall_s)}, at {typical(lambda h: h.host_bandwidth, _name_size)}"
+        "State": f"{typical(lambda h: h.state_size, name_size)} in one copy; {typical(lambda h: h.transfer_s)} to "
+        f"repair a rank, at {typical(lambda h: h.bandwidth, name_size)}/s",
+        "Checkpoint": f"a stall of {typical(lambda h: h.stall_s)}, at {typical(lambda h: h.host_bandwidth, name_size)}"
         f"/s; {typical(lambda h: h.write_s)} to write in the background and {typical(lambda h: h.load_s)} to load, at "
-        f"{typical(lambda h: h.storage_bandwidth, _name_size)}/s",
+        f"{typical(lambda h: h.storage_bandwidth, name_size)}/s",
         "Restart": f"{typical(lambda h: h.start_s)}, and then the load",
         "Recovery": f"{typical(lambda h: h.stop_s)} to stop, beside {typical(lambda h: h.set_up_s)} for a "
         f"replacement's set-up; {typical(lambda h: h.rebuild_s)} to rebuild the groups",
         "Runs": f"{runs} for each plan, from seed {scenario.seed}; the margin is a 95% confidence interval "
         f"{'among them' if runs > 1 else 'among ten parts of it'}, and takes all of the above as true",
     }
-
-
-def _name_size(size: float) -> str:
-    units = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
-    scale, unit = next((each for each in units if size >= each[0]), (1, "B"))
-    return f"{size / scale:.3g} {unit}"
 
 
 def _name_jobs(scenario: Scenario) -> str:

@@ -16,6 +16,7 @@ import xxhash
 
 from ttp.core.messages import MemoryCopy
 from ttp.core.policy import SNAPSHOT_SHARE
+from ttp.core.words import name_size
 from ttp.errors import DamagedCheckpoint
 from ttp.processor import Processor
 from ttp.storage import shelves
@@ -211,10 +212,6 @@ class Snapshots:
                 if xxhash.xxh3_64_intdigest(memory) == label.regions[kind].checksum:
                     return memory
         raise DamagedCheckpoint(f"rank {owner}'s snapshot of step {stamp[0]} is damaged")
-
-
-def name_size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
 def shortage(needed: int) -> str:

@@ -1,8 +1,9 @@
 """The line that tells the user, at the start, how well the job is protected."""
 
+from ttp.core.words import name_size
 from ttp.torch.division import Division
 from ttp.torch.protected import Protected
-from ttp.torch.snapshots import Snapshots, name_size, shortage
+from ttp.torch.snapshots import Snapshots, shortage
 
 
 def summarize(protected: Protected, division: Division, snapshots: Snapshots) -> str:
