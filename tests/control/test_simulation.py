@@ -104,6 +104,11 @@ def test_takeovers_and_partitions_keep_the_promises_and_never_give_two_leaders()
     assert min(endings["finished"], takeovers) > 60 and endings["saved aside"] > 10
 
 
+def test_ranks_that_still_trusted_their_leader_come_to_a_saver_later():
+    """In this schedule a launcher with notice asks for the save, before any rank has missed the frozen leader."""
+    assert Fleet(24629).run() == "saved aside"
+
+
 @pytest.mark.parametrize(
     ("target", "mistake"),
     [

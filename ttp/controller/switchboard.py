@@ -152,7 +152,8 @@ class Switchboard:
         elif isinstance(body, Hello | LauncherHello):
             peer.hello = replace(peer.hello, run=body.run)
         elif isinstance(body, Plea) and peer.hello.run == self._seat.council.run:
-            self._on_waiting(body)
+            saving = self._seat.job and self._seat.job.state.saving_only
+            self._greet(peer) if saving else self._on_waiting(body)
 
     def take_over(self) -> None:
         assert self._seat.job

@@ -24,6 +24,7 @@ class Allegiance:
         self._bound = False  # to a controller that only saves
         self._doubted_s: float | None = None  # since when the leader has been gone, or has not answered
         self._offers_s: dict[str, float] = {}
+        self._put_off: set[str] = set()  # savers whose welcome came before the leader was doubted
 
     def judge(self, sender: str, body: object, term: int, incarnation: int, now_s: float) -> Verdict:
         entitled = term >= self.term and not self._bound
@@ -31,10 +32,14 @@ class Allegiance:
         match body:
             case Welcome(saving=saving):
                 if not (self._doubted_for(_ANSWER_S / 2, now_s) and free if saving else entitled):
+                    self._put_off.update([sender] * saving)
                     return Verdict.IGNORE
                 self.leader, self.term, self.incarnation = sender, term, incarnation
-                self.joined, self._bound, self._doubted_s = True, saving, None
+                self.joined, self._bound = True, saving
+                self._trust()
                 return Verdict.FOLLOW
+            case Leaderless() if sender == self.leader and self._bound:
+                return Verdict.IGNORE  # A saver's call to those that have not come.
             case Leaderless() if sender == self.leader:
                 self.lose_leader(now_s)
                 return Verdict.LEADER_GONE
@@ -47,7 +52,7 @@ class Allegiance:
                 return Verdict.OBEY
         if (sender, term, incarnation) != (self.leader, self.term, self.incarnation):
             return Verdict.IGNORE
-        self._doubted_s = None
+        self._trust()
         return Verdict.OBEY
 
     def lose_leader(self, now_s: float) -> None:
@@ -55,8 +60,14 @@ class Allegiance:
 
     def pleads_with(self, sender: str, now_s: float, stuck_s: float, patience_s: float) -> bool:
         """Whether to ask this leaderless controller for a save. All that hear the same ones turn to the same one."""
+        if sender in self._put_off:
+            return self._doubted_for(_ANSWER_S / 2, now_s)
         first = min(address for address, offer_s in self._offers_s.items() if now_s - offer_s < 2 * _ANSWER_S)
         return sender == first and stuck_s >= patience_s and self._doubted_for(max(patience_s, _ANSWER_S), now_s)
+
+    def _trust(self) -> None:
+        self._doubted_s = None
+        self._put_off.clear()
 
     def _doubted_for(self, seconds: float, now_s: float) -> bool:
         return self._doubted_s is not None and now_s - self._doubted_s >= seconds

@@ -289,7 +289,7 @@ class Controllers:
 
 @dataclass(frozen=True)
 class Leaderless:
-    """From a controller that knows of no leader, once a second, to each process that keeps a stream to it."""
+    """From a controller that knows of no leader or only saves, once a second, to each process with a stream to it."""
 
 
 @dataclass(frozen=True)
