@@ -246,6 +246,7 @@ async def test_an_operator_sees_a_recovery_that_waits_and_changes_its_strategy(t
     assert {"stop", "arrival", "restore", "first step"} <= incident["phases_s"].keys() and "damaged" in listed.stderr
     assert "rank 3 lost its connection" in (await command(tmp_path, "incidents")).stdout
     assert (await command(tmp_path / "nowhere", "incidents")).exit_code == 2
+    assert "no job has run in" in (await command(tmp_path.parent, "incidents")).output
 
 
 async def test_the_example_manager(tmp_path):

@@ -70,6 +70,7 @@ def test_standbys_go_while_replace_is_not_allowed():
     cluster = standing_by()
     cluster.ask(AllowRequest(("retry",)))
     assert not cluster.job.state.understudies
+    assert not any(rank.note for rank in cluster.job.status().ranks)
     cluster.ask(AllowRequest(("replace",)))
     assert cluster.job.state.understudies.keys() == {0, 1, 2, 3}
 

@@ -14,7 +14,7 @@ import click
 from ttp.cli.addressing import Target, addressing, show_json
 from ttp.cli.importing import importing
 from ttp.cli.terminal import describe, printable, reporting_errors, say, table
-from ttp.errors import ControllerLost, TtpError
+from ttp.errors import ControllerLost, TtpError, UsageError
 from ttp.storage import checkpoints
 from ttp.storage.journal import Mark
 from ttp.storage.run_dir import RunDir
@@ -59,6 +59,8 @@ def incidents(target: Target) -> None:
     if target.run_dir:
         run_dir = RunDir(target.run_dir)
         reports, damaged = run_dir.read_incidents()
+        if not (reports or damaged or run_dir.checkpoints.is_dir()):
+            raise UsageError(f"no job has run in {run_dir.path}. Give the run directory that ttp run printed.")
         if Mark.read(run_dir.checkpoints):  # The leader may write its log on another node.
             with contextlib.suppress(TtpError, TimeoutError), target.connect(only_reading=True) as engine:
                 known = {(each.number, each.time) for each in reports}

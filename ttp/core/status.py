@@ -7,6 +7,7 @@ from ttp.core.requests import JobStatus, NodeStatus, RankStatus
 from ttp.core.roster import Status
 from ttp.core.state import JobState
 from ttp.core.steering import Steering
+from ttp.core.strategies import REPLACE
 
 _STATES = {
     Status.EXPECTED: "awaited",
@@ -58,11 +59,12 @@ def _detail(state: JobState, recovery: Recovery | None, steering: Steering) -> s
 def rank_facts(state: JobState, stage: str, draining: Set[int]) -> Iterator[tuple[str, str, int | None, str]]:
     """Each rank's state, node, carrier and note."""
     at_work = stage in ("training", "paused")
+    wants_standbys = at_work and state.policy.standby and REPLACE.name in state.policy.strategies
     for rank, member in enumerate(state.members):
         carrier = state.carriers.get(rank)
         note = member.barred or "no node can take it" * member.stranded
         understudy = state.understudies.get(rank)
-        if state.policy.standby and at_work and not (note or (understudy and understudy.present)):
+        if wants_standbys and not (note or (understudy and understudy.present)):
             note = f"its standby is {_STATES[understudy.status]}" if understudy else "it has no standby"
         if rank in draining:
             note = "being drained" + (f"; its new process is {_STATES[understudy.status]}" if understudy else "")
