@@ -256,6 +256,9 @@ class Launcher:
         else:
             if outcome.saved_step is not None or self.released:
                 await self._wait_for_ranks(_EXIT_GRACE_S)
+            # Nobody has said which processes lack the job's state, and those must not run the script's `finally`.
+            holders = () if self._hurry.is_set() else self._pool.ranks.values()
+            self._pool.evict_all_but(holders)
             self._pool.signal_ranks(self._stop_signal)
             await self._wait_for_ranks(self._spec.shutdown_timeout_s or _TERMINATION_S)
             for worker in self._failed:  # The controller may have ended the job on seeing the connection close.

@@ -88,8 +88,11 @@ class Pool:
     def keep_only(self, processes: Collection[tuple[int, int]]) -> None:
         """By rank and incarnation."""
         self.ranks = {rank: each for rank, each in self.ranks.items() if (rank, each.incarnation) in processes}
+        self.evict_all_but([each for each in self._live.values() if (each.rank, each.incarnation) in processes])
+
+    def evict_all_but(self, kept: Collection[Worker]) -> None:
         for worker in self._live.values():
-            if worker.rank is not None and (worker.rank, worker.incarnation) not in processes:
+            if worker.rank is not None and worker not in kept:
                 linux.signal_group(worker.pid)
 
     def promote(self, rank: int, incarnation: int) -> None:

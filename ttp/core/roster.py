@@ -49,8 +49,8 @@ class Member(Row):
     stranded: bool = False  # no node can take it
 
     @property
-    def is_new_and_setting_up(self) -> bool:
-        return self.launched and self.incarnation > 0 and self.status in (Status.EXPECTED, Status.JOINED)
+    def setting_up(self) -> bool:
+        return self.launched and self.status in (Status.EXPECTED, Status.JOINED)
 
     @property
     def present(self) -> bool:

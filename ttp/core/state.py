@@ -290,8 +290,7 @@ class JobState:
         absent = [
             rank
             for rank, member in enumerate(self.members)
-            # A signal would have a new process run the script's `finally`, with untrained weights.
-            if rank in self.carriers or member.is_new_and_setting_up or (outcome.stopped and not member.present)
+            if rank in self.carriers or self._lacks_state(member) or (outcome.stopped and not member.present)
         ]
         for rank in list(self.understudies):
             self.dismiss_understudy(rank)
@@ -306,6 +305,10 @@ class JobState:
         )
         self.send_exit(self.connected())
         self.commands.append(self.outcome)
+
+    def _lacks_state(self, member: Member) -> bool:
+        """A signal would have such a process run the script's `finally`, with untrained weights."""
+        return member.setting_up and bool(member.incarnation or self.saved)
 
     def send_exit(self, ranks: Iterable[int]) -> None:
         assert self.outcome

@@ -266,7 +266,8 @@ class Orders:
                 self._report_late_stop()
             self._stopping = None
         if ending:
-            self._preemption.active = False
+            setting_up = self._ready is None and self._let_go_in is None
+            self._preemption.on_job_ended(far_from_exit=setting_up and self._hello.incarnation is not None)
         elif order.signal:
             self._preemption.pass_on(order.signal)
         self._inbox.put(delivery, supersedes=stopping)

@@ -20,6 +20,7 @@ class Preemption:
         self._request, self._delicate = request, delicate
         self._interruptible: Callable[[], bool] | None = None
         self._received = self._passing_on = False
+        self._withheld = 0  # a signal that would have ended the process
         self._deferred: list[Callable[[], object]] = []
         self._installed: dict[int, tuple[Any, Any]] = {}  # by signal: ours, and the one that it wraps
         self._masks: dict[int, set[Any]] = {}
@@ -45,6 +46,12 @@ class Preemption:
         if self._installed and not self._received and main and callable(signal.getsignal(number)):
             self._received = self._passing_on = True
             signal.pthread_kill(main, number)
+
+    def on_job_ended(self, *, far_from_exit: bool) -> None:
+        """On any thread. The launcher's signal may have come a moment before this news, and it sends only one."""
+        self.active = False
+        if far_from_exit and self._withheld:
+            os.kill(os.getpid(), self._withheld)
 
     def run_deferred(self) -> None:
         while self._deferred:
@@ -73,6 +80,7 @@ class Preemption:
 
     def _handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
         echo, self._passing_on, self._received = self._passing_on, False, True
+        self._withheld = number * (previous is signal.SIG_DFL)
         if self.active:
             self._request(signal.Signals(number))
         if callable(previous) and self.active and self._delicate():
