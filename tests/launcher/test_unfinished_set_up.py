@@ -66,9 +66,10 @@ def test_ctrl_c_does_not_have_a_replacement_export_from_its_set_up(tmp_path):
 
 
 LOADING = """
-    import pathlib, threading, ttp
+    import pathlib, threading, time, ttp
 
     processor = ttp.Processor()
+    processor.register(stop=lambda context: time.sleep(0.5))  # so slow that the launcher's signal comes first
     try:
         print("loading data")
         threading.Event().wait()
