@@ -201,7 +201,7 @@ class Client:
                 self.send(Ping())
                 patience_s = 0 if self.unsettled.urgent else self.world.policy.quorum_timeout_s
                 if allegiance.pleads_with(address, now, self.world.stuck_s(self.owner), patience_s):
-                    stream.send(encode(Envelope(Plea())), way="up")
+                    stream.send(encode(Envelope(Plea(), envelope.term)), way="up")
 
     def close(self):
         self.alive = False

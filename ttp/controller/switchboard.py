@@ -152,8 +152,8 @@ class Switchboard:
         elif isinstance(body, Hello | LauncherHello):
             peer.hello = replace(peer.hello, run=body.run)
         elif isinstance(body, Plea) and peer.hello.run == self._seat.council.run:
-            saving = self._seat.job and self._seat.job.state.saving_only
-            self._greet(peer) if saving else self._on_waiting(body)
+            # One with an older term crossed the saver's first answer.
+            self._greet(peer) if self._seat.saver and envelope.term == self._seat.term else self._on_waiting(body)
 
     def take_over(self) -> None:
         assert self._seat.job
@@ -262,7 +262,7 @@ class Switchboard:
 
     def _refuse(self, peer: Peer, reason: str) -> None:
         """The stream stays open, or the process would open another."""
-        self.tell([peer], Refusal(reason))
+        self.tell([peer], Refusal(reason, saving=self._seat.saver))
         peer.welcomed = False
 
     def _hang_up(self, peer: Peer) -> None:

@@ -24,15 +24,17 @@ class Allegiance:
         self._bound = False  # to a controller that only saves
         self._doubted_s: float | None = None  # since when the leader has been gone, or has not answered
         self._offers_s: dict[str, float] = {}
-        self._put_off: set[str] = set()  # savers whose welcome came before the leader was doubted
+        self._put_off: set[str] = set()  # savers whose answer came before the leader was doubted
 
     def judge(self, sender: str, body: object, term: int, incarnation: int, now_s: float) -> Verdict:
         entitled = term >= self.term and not self._bound
         free = not self._bound or self.leader is None
         match body:
+            case Welcome(saving=True) | Refusal(saving=True) if self._stays_with_leader(sender, body, now_s):
+                self._put_off.add(sender)
+                return Verdict.IGNORE
             case Welcome(saving=saving):
-                if not (self._doubted_for(_ANSWER_S / 2, now_s) and free if saving else entitled):
-                    self._put_off.update([sender] * saving)
+                if not (free if saving else entitled):
                     return Verdict.IGNORE
                 self.leader, self.term, self.incarnation = sender, term, incarnation
                 self.joined, self._bound = True, saving
@@ -64,6 +66,11 @@ class Allegiance:
             return self._doubted_for(_ANSWER_S / 2, now_s)
         first = min(address for address, offer_s in self._offers_s.items() if now_s - offer_s < 2 * _ANSWER_S)
         return sender == first and stuck_s >= patience_s and self._doubted_for(max(patience_s, _ANSWER_S), now_s)
+
+    def _stays_with_leader(self, saver: str, body: object, now_s: float) -> bool:
+        """A saver has no majority, so its word counts only when the leader has fallen silent."""
+        final = isinstance(body, Refusal) and (saver == self.leader or not self.joined)
+        return not (final or self._doubted_for(_ANSWER_S / 2, now_s))
 
     def _trust(self) -> None:
         self._doubted_s = None

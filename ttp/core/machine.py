@@ -171,6 +171,7 @@ class Job:
         course = self._course
         state, silence = self.state, course.watch.silence
         self._scan_s = silence.real(state.now_s) + state.policy.heartbeat_s / 2
+        course.presence.on_tick()
         course.act_on(course.watch.on_tick(running=course.running, repairing=course.repairing))
         if silence.held:
             course.act_on(course.presence.all_gone())

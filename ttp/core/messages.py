@@ -312,6 +312,7 @@ class Closed:
 @dataclass(frozen=True)
 class Refusal:
     reason: str
+    saving: bool = False  # from a controller that only saves
 
 
 @dataclass(frozen=True)

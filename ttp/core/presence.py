@@ -13,6 +13,7 @@ class Presence:
         self._state, self._silence = state, silence
         self._awaited = {rank: state.members[rank].incarnation for rank in state.connected()}  # by a new leader
         self._returned: set[int] = set()
+        self._gathering = False  # a saver's latecomers, as each would have it start over
         self._patient_until_s = 0.0
         self._silent_s = 0.0  # since the last stream ended
 
@@ -24,6 +25,7 @@ class Presence:
     def on_return(self, rank: int) -> None:
         self._silent_s = 0
         self._returned.add(rank)
+        self._gathering |= self._state.saving_only and rank not in self._awaited
         self._awaited.pop(rank, None)
         if self.dropped.pop(rank, None):  # What broke its stream may have broken the others'.
             self._patient_until_s = self._state.now_s + self._state.policy.silence_timeout_s / 2
@@ -41,6 +43,9 @@ class Presence:
                 break
             found += self.give_up_on(rank)
         return found
+
+    def on_tick(self) -> None:
+        self._gathering = False
 
     def on_heard(self) -> None:
         self._silent_s = 0
@@ -75,7 +80,7 @@ class Presence:
             if self._stands(rank, incarnation):
                 self._awaited[rank] = incarnation
                 return set()
-        if not self._returned or any(map(self.is_dropped, reversed(self.dropped))):
+        if self._gathering or not self._returned or any(map(self.is_dropped, reversed(self.dropped))):
             return set()
         returned, self._returned = self._returned, set()
         return returned

@@ -69,6 +69,10 @@ class Seat:
         return self._term
 
     @property
+    def saver(self) -> bool:
+        return self.job is not None and self.job.state.saving_only
+
+    @property
     def deadline_s(self) -> float:
         own_s = math.inf if self.alone or self._by_fiat else self.council.deadline_s
         own_s = self._offer_s if self._is_saving else own_s
@@ -176,7 +180,7 @@ class Seat:
     @property
     def _is_saving(self) -> bool:
         """Its offer stands meanwhile, for ranks that still trusted their leader when it began."""
-        return bool(self.job and self.job.state.saving_only and not self.job.state.ended)
+        return self.saver and not (self.job and self.job.state.ended)
 
     def _follow_council(self, now_s: float) -> None:
         council = self.council

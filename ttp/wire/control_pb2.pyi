@@ -426,10 +426,12 @@ class Closed(_message.Message):
     def __init__(self, for_good: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "saving")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    saving: bool
+    def __init__(self, reason: _Optional[str] = ..., saving: bool = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("number", "actions", "timeout_s", "step", "transfers", "private", "savers", "checkpoints", "inexact", "failure", "signal", "keep", "checksum_every", "checksum_until", "skip", "check_gradients", "movable", "carried", "growing", "parameter", "attempt", "recalled")

@@ -160,7 +160,7 @@ class Uplink:
                     if self._allegiance.pleads_with(
                         line.address, time.monotonic(), self._listener.stuck_s(), patience_s
                     ):
-                        line.send(encode(Envelope(Plea())))
+                        line.send(encode(Envelope(Plea(), envelope.term)))
 
     def on_broken(self, line: Line, refusal: str) -> None:
         with self._receiving:
