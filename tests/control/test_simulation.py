@@ -109,6 +109,10 @@ def test_ranks_that_still_trusted_their_leader_come_to_a_saver_later():
     assert Fleet(24629).run() == "saved aside"
 
 
+def test_a_rank_that_a_saver_has_given_up_on_finds_out_when_the_network_heals():
+    assert Fleet(82409).run() == "abandoned"
+
+
 @pytest.mark.parametrize(
     ("target", "mistake"),
     [

@@ -70,12 +70,13 @@ class Seat:
 
     @property
     def saver(self) -> bool:
+        """It goes on making its offer, for ranks that still trusted their leader when it began."""
         return self.job is not None and self.job.state.saving_only
 
     @property
     def deadline_s(self) -> float:
         own_s = math.inf if self.alone or self._by_fiat else self.council.deadline_s
-        own_s = self._offer_s if self._is_saving else own_s
+        own_s = self._offer_s if self.saver else own_s
         job_s = self.job.deadline_s if self.job else None
         return own_s if job_s is None else min(own_s, job_s)
 
@@ -135,7 +136,7 @@ class Seat:
             self._follow_council(now_s)
         if self.job_is_due(now_s):
             self.handle(Tick(), now_s)
-        if now_s >= self._offer_s and (self._is_saving or (self._could_save and now_s >= council.led_s + _OFFER_S)):
+        if now_s >= self._offer_s and (self.saver or (self._could_save and now_s >= council.led_s + _OFFER_S)):
             self._offer_s = now_s + _OFFER_S
             self._outputs.append(Leaderless())
 
@@ -176,11 +177,6 @@ class Seat:
     def _could_save(self) -> bool:
         council = self.council
         return not (self.job or council.leader) and bool(council.voters) and "shape" in council.entries
-
-    @property
-    def _is_saving(self) -> bool:
-        """Its offer stands meanwhile, for ranks that still trusted their leader when it began."""
-        return self.saver and not (self.job and self.job.state.ended)
 
     def _follow_council(self, now_s: float) -> None:
         council = self.council
