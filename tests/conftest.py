@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 from hosts import Network
 from hypothesis import settings
@@ -14,16 +16,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the tests marked `thorough`, and those marked `repeats` at full length",
     )
-    parser.addoption("--one-each", action="store_true", help="run only the first `thorough` case of each test")
+    parser.addoption("--one-each", action="store_true", help="run one case of each test that has only `thorough` ones")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-each"):
-        firsts = {}
+        cases = defaultdict(list)
         for item in items:
-            if item.get_closest_marker("thorough"):
-                firsts.setdefault(item.nodeid.partition("[")[0], item)
-        items[:] = firsts.values()
+            cases[item.nodeid.partition("[")[0]].append(item)
+        items[:] = [each[0] for each in cases.values() if all(case.get_closest_marker("thorough") for case in each)]
 
 
 def pytest_runtest_setup(item):
