@@ -62,7 +62,7 @@ def test_state_takes_the_interface_that_was_named_and_may_be_slow(rig, network):
     assert (incident["strategy"], incident["route"]) == ("replace", "from 10.2.0.1 to 10.2.0.3")
     assert incident["phases_s"]["restore"] > 2
     assert incident["transferred"] > 1.2e6 and 0 < incident["transfer_rate"] < 3e6 / 8
-    assert re.search(r"B moved, at [\d.]+ kB/s from 10.2.0.1 to 10.2.0.3", result.output)
+    assert re.search(r"[\d.]+ MB moved, at [\d.]+ kB/s from 10.2.0.1 to 10.2.0.3", result.output)
 
 
 @pytest.mark.thorough

@@ -49,7 +49,7 @@ def test_state_with_no_replica_comes_back_from_a_snapshot_though_all_ranks_are_l
     )
     assert story(result) == [("reload", ranks) for ranks in (*KILLED, [0, 1, 2, 3])]
     assert sharded.process_counts() == [3, 4, 3, 3]
-    assert re.search(r"no replica; snapshots cover the loss of any ranks, in \S+ [kM]B of host memory", result.output)
+    assert re.search(r"no replica; snapshots cover the loss of any ranks, in [\d.]+ kB of host memory", result.output)
 
 
 @pytest.mark.parametrize(
